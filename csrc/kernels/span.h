@@ -1,0 +1,15 @@
+#pragma once
+
+#include <cstdint>
+
+namespace flexreduce {
+
+// `count` contiguous elements. A null source means zeros. Source and target are either the same
+// address or do not overlap.
+struct Span {
+  const void* source;
+  void* target;
+  int64_t count;
+};
+
+}  // namespace flexreduce

@@ -1,0 +1,16 @@
+import os
+
+import pytest
+import torch
+import torch._dynamo  # DDP imports it lazily: pay once, before any rank is forked.
+
+os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+torch.set_num_threads(1)  # Thread pools do not survive a fork.
+
+
+@pytest.fixture(params=["shared_memory", "process_group"])
+def transport(request, monkeypatch):
+    """Runs a test once on each transport."""
+    monkeypatch.setenv("FLEXREDUCE_SHM", "1" if request.param == "shared_memory" else "0")
+    return request.param
