@@ -1,0 +1,15 @@
+import pytest
+
+from flexreduce._build import load
+
+
+@pytest.fixture(scope="session")
+def kernels():
+    return load()._kernels
+
+
+@pytest.fixture(params=["avx2", "portable"])
+def cpu_variant(request, kernels):
+    if request.param not in kernels.cpu_variants():
+        pytest.skip(f"this processor has no {request.param}")
+    return request.param
