@@ -1,0 +1,1 @@
+"""Ways to get FlexDDP into code that builds DistributedDataParallel itself."""

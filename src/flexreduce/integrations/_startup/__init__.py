@@ -1,0 +1,1 @@
+"""Put on PYTHONPATH by the launcher, for its ``sitecustomize``. Never import it."""
