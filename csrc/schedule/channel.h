@@ -1,0 +1,75 @@
+// Small messages between the ranks' hosts. An *exchange* takes one message from every rank and
+// gives all of them the same merge of those messages.
+#pragma once
+
+#include <cstring>
+#include <optional>
+#include <vector>
+
+#include "schedule/bits.h"
+
+namespace flexreduce {
+
+// What an exchange is for, which also says how it merges. Every merge is commutative, associative
+// and idempotent, so a message may reach a rank by several paths.
+enum class Topic : char {
+  kPlan = 'p',     // Bitwise OR.
+  kClose = 'c',    // Bitwise OR.
+  kDetail = 'd',   // Bitwise OR.
+  kBuffers = 'b',  // Bitwise OR.
+  kFirst = 'f',    // The least message that is not empty.
+  kLines = 'l',    // The union of lines, sorted.
+};
+
+void merge(Topic topic, Bytes& mine, const Bytes& theirs);
+std::vector<std::string> split_lines(const Bytes& text);
+
+// The ranks of a group. Messages name them by their global rank, which is the one that users know.
+struct Team {
+  int rank;
+  std::vector<int> global_ranks;
+
+  int size() const { return static_cast<int>(global_ranks.size()); }
+  std::string name_of(int member) const { return "rank " + std::to_string(global_ranks[member]); }
+  std::string my_name() const { return name_of(rank); }
+};
+
+class Channel {
+ public:
+  virtual ~Channel() = default;
+
+  // One exchange runs at a time. `start` and `progress` never wait for a peer.
+  virtual void start(Topic topic, Bytes mine) = 0;
+  virtual void progress() {}
+  virtual Bytes finish() = 0;
+
+  Bytes exchange(Topic topic, Bytes mine) {
+    start(topic, std::move(mine));
+    return finish();
+  }
+
+  // The text of the lowest rank that has one.
+  std::optional<Bytes> hear_from_first(const std::optional<Bytes>& mine);
+
+  const Team team;
+
+ protected:
+  explicit Channel(Team team) : team(std::move(team)) {}
+
+  // Throws unless a peer's message belongs to the same kind of exchange as ours.
+  void check_topic(Topic mine, char theirs, int peer) const;
+};
+
+template <class Number>
+Bytes to_bytes(const std::vector<Number>& numbers) {
+  return {reinterpret_cast<const char*>(numbers.data()), numbers.size() * sizeof(Number)};
+}
+
+template <class Number>
+std::vector<Number> from_bytes(std::string_view bytes) {
+  std::vector<Number> numbers(bytes.size() / sizeof(Number));
+  if (!numbers.empty()) std::memcpy(numbers.data(), bytes.data(), numbers.size() * sizeof(Number));
+  return numbers;
+}
+
+}  // namespace flexreduce

@@ -1,0 +1,105 @@
+#include "schedule/layout.h"
+
+#include <map>
+
+namespace flexreduce {
+
+void Layout::append(const std::vector<int>& order, const std::vector<Item>& items,
+                    const BucketSizes& sizes) {
+  struct Draft {
+    std::vector<int> parameters;
+    int64_t bytes = 0;
+    int64_t capacity = 0;
+    size_t complete_at = 0;
+  };
+  size_t tail = order.size();
+  for (int64_t bytes = 0; sizes.last > 0 && tail > 0 && bytes < sizes.last;) {
+    bytes += items[order[tail - 1]].bytes();
+    if (bytes <= sizes.last || tail == order.size()) --tail;
+  }
+
+  std::vector<Draft> drafts;
+  std::map<int, size_t> filling;  // By kind.
+  for (size_t at = 0; at < order.size(); ++at) {
+    const Item& item = items[order[at]];
+    if (at == tail) filling.clear();
+    const auto found = filling.find(item.kind);
+    // A bucket closes before the item that would overfill it, unless it would be nearly empty.
+    const auto has_room = [&item](const Draft& draft) {
+      return draft.bytes + item.bytes() <= draft.capacity || draft.bytes < draft.capacity / 16;
+    };
+    if (found == filling.end() || !has_room(drafts[found->second])) {
+      const size_t position = buckets_.size() + drafts.size();
+      filling[item.kind] = drafts.size();
+      drafts.emplace_back().capacity =
+          sizes.capacities[std::min(position, sizes.capacities.size() - 1)];
+    }
+    Draft& draft = drafts[filling[item.kind]];
+    draft.parameters.push_back(order[at]);
+    draft.bytes += item.bytes();
+    draft.complete_at = at;
+  }
+
+  std::sort(drafts.begin(), drafts.end(),
+            [](const Draft& a, const Draft& b) { return a.complete_at < b.complete_at; });
+  slots_.resize(items.size());
+  for (const Draft& draft : drafts) add_bucket(draft.parameters, items, sizes.alignment);
+}
+
+void Layout::add_bucket(const std::vector<int>& parameters, const std::vector<Item>& items,
+                        int alignment) {
+  Bucket bucket{parameters, 0, items[parameters.front()].element_bytes};
+  const int64_t step = std::max(1, alignment / bucket.element_bytes);
+  int position = 0;
+  for (int parameter : parameters) {
+    const int64_t offset = (bucket.count + step - 1) / step * step;
+    slots_[parameter] = {static_cast<int>(buckets_.size()), position++, offset,
+                         items[parameter].count};
+    slotted_.set(parameter);
+    bucket.count = offset + items[parameter].count;
+  }
+  buckets_.push_back(std::move(bucket));
+}
+
+bool Layout::groups_like(const Layout& other) const {
+  bool same = slotted_ == other.slotted_;
+  slotted_.for_each(
+      [&](int parameter) { same = same && bucket_of(parameter) == other.bucket_of(parameter); });
+  return same;
+}
+
+Bits Layout::bridge(const Bits& wanted, int64_t gap_bytes) const {
+  Bits plan = wanted & slotted_;
+  for (const Bucket& bucket : buckets_) {
+    const Slot* previous = nullptr;
+    for (int parameter : bucket.parameters) {
+      if (!wanted[parameter]) continue;
+      const Slot& next = slots_[parameter];
+      if (previous &&
+          (next.offset - previous->offset - previous->count) * bucket.element_bytes <= gap_bytes) {
+        for (int at = previous->position + 1; at < next.position; ++at) {
+          plan.set(bucket.parameters[at]);
+        }
+      }
+      previous = &next;
+    }
+  }
+  return plan;
+}
+
+std::vector<Run> Layout::runs(int bucket, const Bits& plan) const {
+  std::vector<Run> runs;
+  bool in_run = false;
+  for (int parameter : buckets_[bucket].parameters) {
+    const Slot& next = slots_[parameter];
+    if (next.count == 0) continue;
+    if (plan[parameter]) {
+      if (!in_run) runs.push_back({next.offset, 0});
+      runs.back().count = next.offset + next.count - runs.back().offset;
+    }
+    in_run = plan[parameter];
+  }
+  return runs;
+}
+
+}  // namespace flexreduce

@@ -1,0 +1,71 @@
+// Where each parameter's gradient lives. A *bucket* is one flat buffer, and a *slot* is a
+// parameter's place in it. Sizes and offsets count real elements.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "schedule/bits.h"
+
+namespace flexreduce {
+
+// All that a layout needs to know of a parameter. Only equal kinds share a bucket.
+struct Item {
+  int kind;
+  int64_t count;
+  int element_bytes;
+
+  int64_t bytes() const { return count * element_bytes; }
+};
+
+struct BucketSizes {
+  std::vector<int64_t> capacities;  // In bytes, by position. The final one repeats.
+  int64_t last = 0;                 // Nothing hides the last bucket, so it is kept this small.
+  int alignment = 1;                // Of slots, in bytes.
+};
+
+struct Slot {
+  int bucket = -1;
+  int position = 0;
+  int64_t offset = 0;
+  int64_t count = 0;
+};
+
+struct Bucket {
+  std::vector<int> parameters;
+  int64_t count = 0;
+  int element_bytes = 0;
+};
+
+struct Run {
+  int64_t offset;
+  int64_t count;
+};
+
+class Layout {
+ public:
+  // Adds buckets for the parameters in `order`, which is the order of their expected arrival.
+  void append(const std::vector<int>& order, const std::vector<Item>& items,
+              const BucketSizes& sizes);
+
+  const std::vector<Bucket>& buckets() const { return buckets_; }
+  const Bits& slotted() const { return slotted_; }
+  const Slot& slot(int parameter) const { return slots_[parameter]; }
+  int bucket_of(int parameter) const { return slotted_[parameter] ? slots_[parameter].bucket : -1; }
+  bool groups_like(const Layout& other) const;
+
+  // `wanted`, plus the slots in gaps that are cheaper to send than to start a collective after.
+  Bits bridge(const Bits& wanted, int64_t gap_bytes) const;
+  // The stretches of a bucket that hold the planned slots.
+  std::vector<Run> runs(int bucket, const Bits& plan) const;
+
+ private:
+  void add_bucket(const std::vector<int>& parameters, const std::vector<Item>& items,
+                  int alignment);
+
+  std::vector<Bucket> buckets_;
+  std::vector<Slot> slots_;
+  Bits slotted_;
+};
+
+}  // namespace flexreduce

@@ -1,0 +1,110 @@
+#include "schedule/schedule.h"
+
+#include <numeric>
+
+namespace flexreduce {
+namespace {
+
+constexpr int kMostEqualRoundsNeeded = 64;
+constexpr int kBucketsPerGap = 64;
+
+std::vector<int> only(const std::vector<int>& order, const Bits& kept) {
+  std::vector<int> result;
+  std::copy_if(order.begin(), order.end(), std::back_inserter(result),
+               [&kept](int parameter) { return kept[parameter]; });
+  return result;
+}
+
+}  // namespace
+
+Schedule::Schedule(std::vector<Item> items, const Bits& slotted, Policy policy)
+    : items_(std::move(items)), policy_(std::move(policy)), agreed_order_(items_.size()) {
+  std::iota(agreed_order_.rbegin(), agreed_order_.rend(), 0);
+  arrival_order_.reset(agreed_order_);
+  adopt(lay_out(agreed_order_, slotted));
+}
+
+void Schedule::set_policy(Policy policy) {
+  policy_ = std::move(policy);
+  adopt(lay_out(agreed_order_, layout_.slotted()));
+}
+
+void Schedule::set_items(std::vector<Item> items) {
+  bool slots_fit = true;
+  layout_.slotted().for_each([&](int parameter) {
+    const Item &was = items_[parameter], &is = items[parameter];
+    slots_fit = slots_fit && was.kind == is.kind && was.count == is.count;
+  });
+  while (agreed_order_.size() < items.size()) {
+    agreed_order_.push_back(static_cast<int>(agreed_order_.size()));
+  }
+  arrival_order_.reset(agreed_order_);
+  items_ = std::move(items);
+  if (!slots_fit) adopt(lay_out(agreed_order_, layout_.slotted()));
+}
+
+std::optional<Bits> Schedule::standing_plan() const {
+  if (policy_.offers_all) return layout_.slotted();
+  if (equal_rounds_ >= equal_rounds_needed_) return plan_for(last_dense_);
+  return std::nullopt;
+}
+
+Bits Schedule::plan_for(const Bits& wanted) const {
+  return layout_.bridge(wanted, policy_.sizes.capacities.back() / kBucketsPerGap);
+}
+
+bool Schedule::observe_arrivals(const std::vector<int>& arrivals) {
+  if (policy_.is_fixed && completed_rounds_ > 0) return false;
+  arrival_order_.observe(arrivals);
+  // Asking after rounds 1, 2, 4, 8 and so on bounds the cost where no order is right.
+  const int64_t round = completed_rounds_ + 1;
+  return (round & (round - 1)) == 0 &&
+         !lay_out(arrival_order_.parameters(), layout_.slotted()).groups_like(layout_);
+}
+
+void Schedule::learn(const Summary& merged, const Bits& dense, bool proposed_order,
+                     Channel& channel) {
+  has_seen_foreign_ |= merged.has(Summary::kForeign);
+  graphs_have_differed_ |= merged.graphs_differ();
+
+  if (dense == last_dense_) {
+    equal_rounds_ = std::min(equal_rounds_ + 1, kMostEqualRoundsNeeded);
+  } else {
+    if (equal_rounds_ >= equal_rounds_needed_) {  // A standing plan was wrong: trust less.
+      equal_rounds_needed_ = std::min(2 * equal_rounds_needed_, kMostEqualRoundsNeeded);
+    }
+    equal_rounds_ = 0;
+    last_dense_ = dense;
+  }
+
+  const Bits homeless = dense - layout_.slotted();
+  if (policy_.is_fixed && completed_rounds_ > 0) {
+    if (homeless.any()) {
+      Layout grown = layout_;
+      grown.append(only(agreed_order_, homeless), items_, policy_.sizes);
+      adopt(std::move(grown));
+    }
+  } else if (merged.has(Summary::kReorder) || homeless.any()) {
+    std::optional<Bytes> proposal;
+    if (proposed_order || !merged.has(Summary::kReorder)) {
+      proposal = to_bytes(arrival_order_.parameters());
+    }
+    agreed_order_ = from_bytes<int>(*channel.hear_from_first(proposal));
+    arrival_order_.reset(agreed_order_);
+    adopt(lay_out(agreed_order_, layout_.slotted() | homeless));
+  }
+  ++completed_rounds_;
+}
+
+Layout Schedule::lay_out(const std::vector<int>& order, const Bits& slotted) const {
+  Layout layout;
+  layout.append(only(order, slotted), items_, policy_.sizes);
+  return layout;
+}
+
+void Schedule::adopt(Layout layout) {
+  layout_ = std::move(layout);
+  ++layout_version_;
+}
+
+}  // namespace flexreduce

@@ -1,0 +1,96 @@
+#include "transport/group.h"
+
+#include <ATen/ops/empty.h>
+
+#include <condition_variable>
+#include <mutex>
+
+namespace flexreduce {
+
+Group::Group(GroupPtr group, c10::Device home, Vigil& vigil)
+    : group_(std::move(group)), home_(home), vigil_(vigil) {
+  for (c10::Device device : group_->getDeviceTypes()) device_types_.push_back(device.type());
+}
+
+at::Tensor Group::carriable(const at::Tensor& tensor) const {
+  // A group written in Python lists no devices, and takes what it is given.
+  const bool has_backend =
+      device_types_.empty() ||
+      std::count(device_types_.begin(), device_types_.end(), tensor.device().type()) > 0;
+  return has_backend ? tensor : tensor.to(home_);
+}
+
+void Group::start_sum(const at::Tensor& tensor) {
+  std::vector<at::Tensor> carried{carriable(tensor)};
+  // ProcessGroupNCCL makes its own stream wait for the current one before it starts (syncStream),
+  // and holds the tensor until `wait`.
+  sums_.push_back({group_->allreduce(carried), tensor, carried[0]});
+}
+
+void Group::finish_sums() {
+  for (Sum& sum : sums_) {
+    await(*sum.work, sum.carried.device());
+    if (!sum.carried.is_same(sum.tensor)) sum.tensor.copy_(sum.carried);
+  }
+  sums_.clear();
+}
+
+at::Tensor Group::gather(const at::Tensor& mine) {
+  std::vector<at::Tensor> inputs{carriable(mine).contiguous()};
+  std::vector<int64_t> sizes{group_->getSize()};
+  sizes.insert(sizes.end(), mine.sizes().begin(), mine.sizes().end());
+  const at::Tensor all = at::empty(sizes, inputs[0].options());
+  std::vector<std::vector<at::Tensor>> outputs{all.unbind()};
+  await(*group_->allgather(outputs, inputs), all.device());
+  return all.to(mine.device());
+}
+
+void Group::await(c10d::Work& work, c10::Device device) {
+  if (device.is_cpu() && !work.isCompleted()) {
+    FuturePtr future;
+    try {
+      future = work.getFuture();
+    } catch (const c10::Error&) {  // Not every backend has futures: `wait` will block instead.
+    }
+    if (future) block_until_complete(*future);
+  }
+  try {
+    // With no timeout, WorkNCCL::wait only makes the current stream wait. With one it would block.
+    work.wait();
+  } catch (const std::exception& error) {
+    throw GroupError(error.what());
+  }
+}
+
+void Group::await(const FuturePtr& future) {
+  block_until_complete(*future);
+  // A CUDA future completes when its work is enqueued, and `wait` makes the current streams follow.
+  future->waitAndThrow();
+}
+
+void Group::block_until_complete(c10::ivalue::Future& future) {
+  if (future.completed()) return;
+  struct Signal {
+    std::mutex mutex;
+    std::condition_variable changed;
+    bool is_set = false;
+  };
+  const auto signal = std::make_shared<Signal>();
+  future.addCallback([signal](c10::ivalue::Future&) {
+    const std::lock_guard lock(signal->mutex);
+    signal->is_set = true;
+    signal->changed.notify_all();
+  });
+  // A future counts as complete before its callbacks have run, and an earlier one may block.
+  for (Wait wait(vigil_); !future.completed(); wait.tick()) {
+    std::unique_lock lock(signal->mutex);
+    if (signal->changed.wait_for(lock, Wait::kTick, [&] { return signal->is_set; })) return;
+  }
+}
+
+void Group::abandon() {
+  GroupPtr(group_).release();
+  sums_.clear();
+}
+
+}  // namespace flexreduce

@@ -1,0 +1,54 @@
+// The user's process group, which carries gradients between machines.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
+
+#include "transport/wait.h"
+
+namespace flexreduce {
+
+using GroupPtr = c10::intrusive_ptr<c10d::ProcessGroup>;
+using FuturePtr = c10::intrusive_ptr<c10::ivalue::Future>;
+
+// The group itself reported an error, which may be the echo of a peer's death.
+struct GroupError : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+class Group {
+ public:
+  // Tensors on a device that the group has no backend for travel through `home`.
+  Group(GroupPtr group, c10::Device home, Vigil& vigil);
+
+  // Starts an in-place sum, ordered after the work on the tensor's current stream.
+  void start_sum(const at::Tensor& tensor);
+  // Orders the current streams after every sum that was started. Only CPU sums block the host.
+  void finish_sums();
+  // Every rank's tensor, stacked.
+  at::Tensor gather(const at::Tensor& mine);
+  void await(const FuturePtr& future);
+
+  // For a rank that gives up: a group's destructor would wait for its unmatched collectives.
+  void abandon();
+
+ private:
+  struct Sum {
+    c10::intrusive_ptr<c10d::Work> work;
+    at::Tensor tensor;
+    at::Tensor carried;
+  };
+
+  at::Tensor carriable(const at::Tensor& tensor) const;
+  void await(c10d::Work& work, c10::Device device);
+  void block_until_complete(c10::ivalue::Future& future);
+
+  const GroupPtr group_;
+  const c10::Device home_;
+  std::vector<c10::DeviceType> device_types_;
+  Vigil& vigil_;
+  std::vector<Sum> sums_;
+};
+
+}  // namespace flexreduce

@@ -1,0 +1,24 @@
+#pragma once
+
+#include "schedule/channel.h"
+#include "transport/group.h"
+
+namespace flexreduce {
+
+// Exchanges over the user's group, for hosts that cannot open sockets to each other. On a GPU each
+// one synchronises the device. It runs inside `finish`, which has the same place among the
+// collectives on every rank.
+class GroupChannel final : public Channel {
+ public:
+  GroupChannel(Team team, Group& group) : Channel(std::move(team)), group_(group) {}
+
+  void start(Topic topic, Bytes mine) override;
+  Bytes finish() override;
+
+ private:
+  Group& group_;
+  Topic topic_ = Topic::kClose;
+  Bytes mine_;
+};
+
+}  // namespace flexreduce

@@ -1,0 +1,102 @@
+#include "transport/socket_channel.h"
+
+#include <poll.h>
+
+#include "schedule/fault.h"
+
+namespace flexreduce {
+namespace {
+
+constexpr char kGivingUp = '!';
+
+}  // namespace
+
+SocketChannel::SocketChannel(Team members, const std::vector<int>& outgoing,
+                             const std::vector<int>& incoming, Vigil& vigil)
+    : Channel(std::move(members)), vigil_(vigil), hops_(outgoing.size()), hop_(hops_) {
+  const int size = team.size();
+  for (size_t hop = 0; hop < hops_; ++hop) {
+    links_.push_back(std::make_unique<Link>(outgoing[hop], (team.rank + (1 << hop)) % size));
+  }
+  for (size_t hop = 0; hop < hops_; ++hop) {
+    links_.push_back(std::make_unique<Link>(incoming[hop], (team.rank + size - (1 << hop)) % size));
+  }
+}
+
+void SocketChannel::start(Topic topic, Bytes mine) {
+  topic_ = topic;
+  merged_ = std::move(mine);
+  hop_ = 0;
+  if (!is_done()) outgoing(0).send(static_cast<char>(topic_), merged_);
+}
+
+void SocketChannel::progress() {
+  if (hop_ + 1 >= hops_) return;  // No peer is waiting for this rank to pass anything on.
+  pump(std::chrono::milliseconds(0));
+  take_hops();
+}
+
+Bytes SocketChannel::finish() {
+  const auto is_sending = [](const auto& link) { return link->has_unsent(); };
+  Wait wait(vigil_);
+  for (take_hops(); !is_done() || std::any_of(links_.begin(), links_.end(), is_sending);
+       take_hops()) {
+    if (!is_done() && incoming(hop_).closed_at) throw_lost(incoming(hop_));
+    wait.tick(is_done() ? -1 : incoming(hop_).peer);
+    if (is_done() || incoming(hop_).frames.empty()) pump(Wait::kTick);
+  }
+  return std::move(merged_);
+}
+
+void SocketChannel::take_hops() {
+  while (!is_done() && !incoming(hop_).frames.empty()) {
+    Link& link = incoming(hop_);
+    if (link.frames.front().tag == kGivingUp) throw_lost(link);
+    check_topic(topic_, link.frames.front().tag, link.peer);
+    merge(topic_, merged_, link.frames.front().payload);
+    link.frames.pop_front();
+    if (++hop_ < hops_) outgoing(hop_).send(static_cast<char>(topic_), merged_);
+  }
+}
+
+void SocketChannel::pump(std::chrono::milliseconds timeout) {
+  std::vector<pollfd> watched;
+  for (const auto& link : links_) {
+    const short events = POLLIN | (link->has_unsent() ? POLLOUT : 0);
+    watched.push_back({link->closed_at ? -1 : link->descriptor(), events, 0});
+  }
+  ::poll(watched.data(), watched.size(), static_cast<int>(timeout.count()));
+  for (size_t at = 0; at < links_.size(); ++at) {
+    if (watched[at].revents || links_[at]->descriptor() < 0) links_[at]->receive();
+    links_[at]->flush();
+  }
+}
+
+void SocketChannel::check_peers(std::chrono::milliseconds grace) {
+  pump(std::chrono::milliseconds(0));
+  for (const auto& link : links_) {
+    const bool gave_up = !link->frames.empty() && link->frames.back().tag == kGivingUp;
+    if (gave_up || (link->closed_at && Wait::Clock::now() - *link->closed_at >= grace)) {
+      throw_lost(*link);
+    }
+  }
+}
+
+void SocketChannel::throw_lost(const Link& link) const {
+  // A rank that gave up knows the first cause, which says more than its own leaving does.
+  for (const auto& other : links_) {
+    if (!other->frames.empty() && other->frames.back().tag == kGivingUp) {
+      throw Fault(Fault::kLost, other->frames.back().payload);
+    }
+  }
+  throw Fault(Fault::kLost,
+              team.name_of(link.peer) +
+                  " is gone: its process has ended, or has dropped its wrapper. Its own log says "
+                  "why. If it ran out of batches first, train inside `with model.join():`");
+}
+
+void SocketChannel::give_up(const std::string& reason) {
+  for (const auto& link : links_) link->send(kGivingUp, reason);
+}
+
+}  // namespace flexreduce

@@ -1,0 +1,45 @@
+// Exchanges by dissemination. In hop k a rank sends what it has merged so far to the rank 2^k
+// after it, and merges what comes from the rank 2^k before it. After ceil(log2 N) hops every
+// message has reached every rank. There is no thread: hops advance inside calls.
+#pragma once
+
+#include <memory>
+
+#include "schedule/channel.h"
+#include "transport/link.h"
+
+namespace flexreduce {
+
+class SocketChannel final : public Channel {
+ public:
+  // Takes ownership of one connected socket for each hop in each direction.
+  SocketChannel(Team team, const std::vector<int>& outgoing, const std::vector<int>& incoming,
+                Vigil& vigil);
+
+  void start(Topic topic, Bytes mine) override;
+  void progress() override;
+  Bytes finish() override;
+
+  // Throws if a peer has given up, or has been gone for `grace`. A peer that has its result may
+  // leave while this rank is still receiving, so a closed link is not at once a fault.
+  void check_peers(std::chrono::milliseconds grace);
+  // Tells the neighbours, who tell theirs, that this rank will not go on.
+  void give_up(const std::string& reason);
+
+ private:
+  void pump(std::chrono::milliseconds timeout);
+  void take_hops();
+  [[noreturn]] void throw_lost(const Link& link) const;
+  bool is_done() const { return hop_ == hops_; }
+  Link& outgoing(size_t hop) { return *links_[hop]; }
+  Link& incoming(size_t hop) { return *links_[hops_ + hop]; }
+
+  Vigil& vigil_;
+  const size_t hops_;
+  std::vector<std::unique_ptr<Link>> links_;
+  Topic topic_ = Topic::kClose;
+  Bytes merged_;
+  size_t hop_;
+};
+
+}  // namespace flexreduce

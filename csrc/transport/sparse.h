@@ -1,0 +1,13 @@
+#pragma once
+
+#include "schedule/channel.h"
+#include "transport/group.h"
+
+namespace flexreduce {
+
+// The sum over ranks of `scale` times a sparse gradient, which is undefined on ranks that have
+// none. It gathers indices and values, since NCCL has no sparse all-reduce.
+at::Tensor sum_sparse(const at::Tensor& mine, double scale, at::IntArrayRef sizes,
+                      const at::TensorOptions& options, Channel& channel, Group& group);
+
+}  // namespace flexreduce

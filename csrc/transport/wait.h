@@ -1,0 +1,42 @@
+#pragma once
+
+#include <chrono>
+
+namespace flexreduce {
+
+// Hears of every wait for another rank, so that none is silent or endless.
+class Vigil {
+ public:
+  virtual ~Vigil() = default;
+
+  // Throws to give up. `peer` is the rank that is awaited, or -1 if that is not known.
+  virtual void still_waiting(double seconds, int peer) = 0;
+
+  double seconds_waited = 0;
+};
+
+// One wait. Its owner blocks for at most kTick at a time, and calls `tick` in between.
+class Wait {
+ public:
+  using Clock = std::chrono::steady_clock;
+  static constexpr std::chrono::milliseconds kTick{50};
+
+  explicit Wait(Vigil& vigil) : vigil_(vigil) {}
+  Wait(const Wait&) = delete;
+  ~Wait() { vigil_.seconds_waited += seconds(); }
+
+  double seconds() const { return std::chrono::duration<double>(Clock::now() - start_).count(); }
+
+  void tick(int peer = -1) {
+    if (Clock::now() - last_tick_ < kTick) return;
+    last_tick_ = Clock::now();
+    vigil_.still_waiting(seconds(), peer);
+  }
+
+ private:
+  Vigil& vigil_;
+  const Clock::time_point start_ = Clock::now();
+  Clock::time_point last_tick_ = start_;
+};
+
+}  // namespace flexreduce
