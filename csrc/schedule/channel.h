@@ -39,7 +39,10 @@ class Channel {
   virtual ~Channel() = default;
 
   // One exchange runs at a time. `start` and `progress` never wait for a peer.
-  virtual void start(Topic topic, Bytes mine) = 0;
+  void start(Topic topic, Bytes mine) {
+    ++exchanges_;
+    begin(topic, std::move(mine));
+  }
   virtual void progress() {}
   virtual Bytes finish() = 0;
 
@@ -51,6 +54,8 @@ class Channel {
   // The text of the lowest rank that has one.
   std::optional<Bytes> hear_from_first(const std::optional<Bytes>& mine);
 
+  int64_t exchanges() const { return exchanges_; }
+
   const Team team;
 
  protected:
@@ -58,6 +63,11 @@ class Channel {
 
   // Throws unless a peer's message belongs to the same kind of exchange as ours.
   void check_topic(Topic mine, char theirs, int peer) const;
+
+ private:
+  virtual void begin(Topic topic, Bytes mine) = 0;
+
+  int64_t exchanges_ = 0;
 };
 
 template <class Number>

@@ -91,8 +91,8 @@ Outcome Round::close(Channel& channel, uint8_t flags, std::optional<Fault> compl
   mine.flags = flags;
   mine.set_if(Summary::kForeign, cargo_.has_met_foreign());
 
-  outcome.early_buckets = next_bucket_;
-  outcome.plan = agreed_plan();
+  const int first_bucket_at_close = next_bucket_;
+  agreed_plan();
   unsettled_.assign(schedule_.layout().buckets().size(), 0);
   launch_settled();
 
@@ -108,6 +108,7 @@ Outcome Round::close(Channel& channel, uint8_t flags, std::optional<Fault> compl
   merged = Summary::decode(channel.finish(), parameters);
   cargo_.publish(merged.sent);
   raise_any_complaint(mine, merged, complaint);
+  count_traffic(outcome, first_bucket_at_close);
 
   if (merged.has(Summary::kStrangers)) {
     schedule_.set_items(cargo_.enrol_strangers());
@@ -126,7 +127,22 @@ Outcome Round::close(Channel& channel, uint8_t flags, std::optional<Fault> compl
   return outcome;
 }
 
-void Round::raise_any_complaint(const Summary& mine, const Summary& merged, const std::optional<Fault>& complaint) {
+void Round::count_traffic(Outcome& outcome, int first_bucket_at_close) const {
+  const Layout& layout = schedule_.layout();
+  outcome.slotted = layout.slotted();
+  outcome.travelled = schedule_.policy().skips_missing ? outcome.merged.sent : *plan_;
+  outcome.marks = arrivals_;
+  const auto travelled = [&outcome](int parameter) { return outcome.travelled[parameter]; };
+  for (int bucket = 0; bucket < static_cast<int>(layout.buckets().size()); ++bucket) {
+    const std::vector<int>& parameters = layout.buckets()[bucket].parameters;
+    if (std::none_of(parameters.begin(), parameters.end(), travelled)) continue;
+    ++outcome.buckets;
+    outcome.early_buckets += bucket < first_bucket_at_close;
+  }
+}
+
+void Round::raise_any_complaint(const Summary& mine, const Summary& merged,
+                                const std::optional<Fault>& complaint) {
   if (merged.has(Summary::kComplaint)) {
     std::optional<Bytes> text;
     if (complaint) text = static_cast<char>(complaint->kind) + Bytes(complaint->what());
@@ -140,7 +156,7 @@ void Round::raise_any_complaint(const Summary& mine, const Summary& merged, cons
                 *channel_->hear_from_first(name) +
                     " ran a second backward through one forward, while other ranks had gone on to "
                     "a new forward. A repeated backward synchronises too, so put one that only "
-                    "some ranks run under no_sync(), before the one that all of them run");
+                    "some ranks run under no_sync(), then call sync_gradients() on all");
   }
 }
 

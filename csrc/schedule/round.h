@@ -46,9 +46,12 @@ enum class Pace {
 struct Outcome {
   Summary mine;
   Summary merged;
-  Bits plan;
+  Bits slotted;
+  Bits travelled;
   Bits repaired;
-  int early_buckets = 0;  // Buckets before this one launched before the close.
+  std::vector<int> marks;
+  int buckets = 0;        // Those in which something travelled.
+  int early_buckets = 0;  // Those of them that launched before the close.
 };
 
 class Round {
@@ -74,7 +77,9 @@ class Round {
   void launch_settled();
   const Bits& agreed_plan();
   std::vector<int> last_arrivals() const;
-  void raise_any_complaint(const Summary& mine, const Summary& merged, const std::optional<Fault>& complaint);
+  void count_traffic(Outcome& outcome, int first_bucket_at_close) const;
+  void raise_any_complaint(const Summary& mine, const Summary& merged,
+                           const std::optional<Fault>& complaint);
 
   Schedule& schedule_;
   Cargo& cargo_;

@@ -44,7 +44,7 @@ void Schedule::set_items(std::vector<Item> items) {
 }
 
 std::optional<Bits> Schedule::standing_plan() const {
-  if (policy_.offers_all) return layout_.slotted();
+  if (policy_.skips_missing || policy_.is_fixed) return layout_.slotted();
   if (equal_rounds_ >= equal_rounds_needed_) return plan_for(last_dense_);
   return std::nullopt;
 }

@@ -13,9 +13,9 @@ namespace flexreduce {
 
 struct Policy {
   BucketSizes sizes;
-  // Every slot is offered in every round, and there is no plan to agree on.
-  bool offers_all = false;
-  // After the first round, buckets are only ever added. Comm hooks key their state on them.
+  // The transport itself skips slots that no rank has, so there is no plan to agree on.
+  bool skips_missing = false;
+  // Buckets go whole, and after the first round are only ever added: comm hooks keep state by them.
   bool is_fixed = false;
 };
 
@@ -28,6 +28,7 @@ class Schedule {
   void set_policy(Policy policy);
   void set_items(std::vector<Item> items);
 
+  const Policy& policy() const { return policy_; }
   const Layout& layout() const { return layout_; }
   const std::vector<Item>& items() const { return items_; }
   int64_t layout_version() const { return layout_version_; }

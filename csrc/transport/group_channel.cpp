@@ -4,7 +4,7 @@
 
 namespace flexreduce {
 
-void GroupChannel::start(Topic topic, Bytes mine) {
+void GroupChannel::begin(Topic topic, Bytes mine) {
   topic_ = topic;
   mine_ = std::move(mine);
 }

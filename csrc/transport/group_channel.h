@@ -12,10 +12,10 @@ class GroupChannel final : public Channel {
  public:
   GroupChannel(Team team, Group& group) : Channel(std::move(team)), group_(group) {}
 
-  void start(Topic topic, Bytes mine) override;
   Bytes finish() override;
 
  private:
+  void begin(Topic topic, Bytes mine) override;
   Group& group_;
   Topic topic_ = Topic::kClose;
   Bytes mine_;

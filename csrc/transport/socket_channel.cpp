@@ -23,7 +23,7 @@ SocketChannel::SocketChannel(Team members, const std::vector<int>& outgoing,
   }
 }
 
-void SocketChannel::start(Topic topic, Bytes mine) {
+void SocketChannel::begin(Topic topic, Bytes mine) {
   topic_ = topic;
   merged_ = std::move(mine);
   hop_ = 0;

@@ -16,7 +16,6 @@ class SocketChannel final : public Channel {
   SocketChannel(Team team, const std::vector<int>& outgoing, const std::vector<int>& incoming,
                 Vigil& vigil);
 
-  void start(Topic topic, Bytes mine) override;
   void progress() override;
   Bytes finish() override;
 
@@ -27,6 +26,7 @@ class SocketChannel final : public Channel {
   void give_up(const std::string& reason);
 
  private:
+  void begin(Topic topic, Bytes mine) override;
   void pump(std::chrono::milliseconds timeout);
   void take_hops();
   [[noreturn]] void throw_lost(const Link& link) const;

@@ -1,0 +1,100 @@
+// The parts of torch's autograd engine that flexreduce uses, and where they differ by version.
+#pragma once
+
+#include <torch/csrc/autograd/function.h>
+#include <torch/csrc/autograd/graph_task.h>
+#include <torch/csrc/autograd/variable.h>
+
+#include <limits>
+#include <memory>
+
+namespace flexreduce {
+
+using torch::autograd::Node;
+using torch::autograd::variable_list;
+
+// A shared_ptr up to torch 2.12, and an intrusive_ptr from 2.13.
+using NodePtr = decltype(torch::autograd::impl::grad_accumulator(std::declval<at::Tensor>()));
+
+constexpr int kNoTask = -1;
+
+// A *task* is one call of backward or autograd.grad. Tasks nest when backward re-enters.
+inline int current_task() { return torch::autograd::get_current_graph_task_id(); }
+
+// The engine gives accumulators the last sequence number, so that they run first.
+inline bool is_accumulator(const Node& node) {
+  return node.sequence_nr() == std::numeric_limits<uint64_t>::max();
+}
+
+template <class Call>
+const void* add_pre_hook(Node& node, Call call) {
+  struct Hook final : torch::autograd::FunctionPreHook {
+    explicit Hook(Call call) : call(std::move(call)) {}
+    variable_list operator()(const variable_list& gradients) override {
+      call();
+      return gradients;
+    }
+    Call call;
+  };
+  node.add_pre_hook(std::make_unique<Hook>(std::move(call)));
+  return node.pre_hooks().back().get();
+}
+
+template <class Call>
+const void* add_post_hook(Node& node, Call call) {
+  struct Hook final : torch::autograd::FunctionPostHook {
+    explicit Hook(Call call) : call(std::move(call)) {}
+    variable_list operator()(const variable_list& outputs, const variable_list&) override {
+      call();
+      return outputs;
+    }
+    Call call;
+  };
+  node.add_post_hook(std::make_unique<Hook>(std::move(call)));
+  return node.post_hooks().back().get();
+}
+
+// Keeps an accumulator alive, since its tensor holds it only weakly, and takes our hooks off it in
+// the end. A hook holds its observer weakly, so one that has to stay does nothing.
+class HookedNode {
+ public:
+  HookedNode(NodePtr node, const void* pre_hook, const void* post_hook)
+      : node_(std::move(node)), pre_hook_(pre_hook), post_hook_(post_hook) {}
+  HookedNode(const HookedNode&) = delete;
+
+  ~HookedNode() {
+    if (current_task() != kNoTask) return;  // The engine may be looping over these very hooks.
+    erase(node_->pre_hooks(), pre_hook_);
+    erase(node_->post_hooks(), post_hook_);
+  }
+
+  const Node* get() const { return node_.get(); }
+
+ private:
+  template <class Hooks>
+  static void erase(Hooks& hooks, const void* hook) {
+    const auto is_ours = [hook](const auto& other) { return other.get() == hook; };
+    hooks.erase(std::remove_if(hooks.begin(), hooks.end(), is_ours), hooks.end());
+  }
+
+  const NodePtr node_;
+  const void* const pre_hook_;
+  const void* const post_hook_;
+};
+
+// Visits the nodes that the current task runs. The engine has already found them, from the real
+// loss, though it leaves the root out.
+template <class Visit>
+void for_each_node(Visit&& visit) {
+  const auto& selection = *torch::autograd::get_current_graph_task_exec_info();
+  const auto& nodes = *torch::autograd::get_current_graph_task_nodes_in_graph();
+  for (Node* node : nodes) {
+    const auto selected = selection.empty() ? selection.end() : selection.find(node);
+    if (selection.empty() || (selected != selection.end() && selected->second.needed_))
+      visit(*node);
+  }
+  const NodePtr current = torch::autograd::get_current_node();
+  if (current && !nodes.count(current.get())) visit(*current);
+}
+
+}  // namespace flexreduce

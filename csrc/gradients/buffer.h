@@ -1,0 +1,50 @@
+#pragma once
+
+#include <atomic>
+#include <memory>
+
+#include "gradients/parameter.h"
+#include "schedule/layout.h"
+#include "transport/shared_sum.h"
+
+namespace flexreduce {
+
+// A bucket's memory. A slot is *leased* as a storage of its own, so the buffer can tell whether any
+// tensor, view or numpy array still reads that slot, and lives for as long as one does.
+class Buffer : public std::enable_shared_from_this<Buffer> {
+ public:
+  // In shared memory if `shared` is given and has room.
+  Buffer(const Bucket& bucket, c10::Device device, c10::ScalarType dtype, SharedSum* shared);
+
+  const at::Tensor& flat() const { return flat_; }
+  char* shared_block() const { return shared_block_.get(); }
+  char* values() const { return values_; }
+  char* address(const Slot& slot) const { return values_ + slot.offset * element_bytes_; }
+
+  bool is_leased(const Slot& slot) const { return leases_[slot.position].is_out; }
+  bool holds(const Slot& slot, const at::Tensor& gradient) const;
+  // A new tensor in the slot.
+  at::Tensor lease(const Slot& slot, const Signature& signature);
+  // Makes a plain gradient read the slot, so that those who hold it see the mean, as under DDP.
+  void move_in(const Slot& slot, const at::Tensor& gradient);
+
+  // The buffer that a tensor is a lease of, or null.
+  static const Buffer* lender_of(const at::Tensor& tensor);
+
+ private:
+  struct Lease {
+    std::atomic<bool> is_out{false};
+    std::shared_ptr<Buffer> buffer;
+  };
+
+  c10::Storage lease_storage(const Slot& slot);
+  static void end_lease(void* lease);
+
+  const int element_bytes_;
+  std::shared_ptr<char> shared_block_;
+  at::Tensor flat_;
+  char* values_;
+  std::vector<Lease> leases_;
+};
+
+}  // namespace flexreduce

@@ -1,0 +1,55 @@
+#include "gradients/buffers.h"
+
+namespace flexreduce {
+
+void Buffers::follow_layout() {
+  if (layout_version_ == schedule_.layout_version()) return;
+  layout_version_ = schedule_.layout_version();
+  pairs_.assign(schedule_.layout().buckets().size(), {});
+}
+
+void Buffers::reserve(SharedSum* shared) {
+  follow_layout();
+  const auto is_allocated = [](const Pair& pair) { return pair.current != nullptr; };
+  if (std::all_of(pairs_.begin(), pairs_.end(), is_allocated)) return;
+  for (Parameter& parameter : registry_.all()) {
+    // Gradients will move over one bucket at a time, so that there are never two copies of all.
+    if (parameter.grad().defined() || !parameter.signature.describes(parameter.tensor)) return;
+  }
+  for (size_t bucket = 0; bucket < pairs_.size(); ++bucket) {
+    if (!pairs_[bucket].current) pairs_[bucket].current = allocate(bucket, shared);
+  }
+}
+
+void Buffers::pin() { pinned_.insert(pinned_.end(), pairs_.begin(), pairs_.end()); }
+
+std::shared_ptr<Buffer> Buffers::allocate(int bucket, SharedSum* shared) {
+  const Bucket& shape = schedule_.layout().buckets()[bucket];
+  const Signature& signature = registry_[shape.parameters.front()].signature;
+  return std::make_shared<Buffer>(shape, signature.device, registry_.wire_dtype(signature), shared);
+}
+
+std::vector<int> Buffers::held_in(const Buffer& buffer, const std::vector<Write>& writes) const {
+  std::vector<int> held;
+  for (const Write& write : writes) {
+    const Slot& slot = schedule_.layout().slot(write.index);
+    if (buffer.is_leased(slot) && !buffer.holds(slot, write.gradient)) held.push_back(write.index);
+  }
+  return held;
+}
+
+Buffer& Buffers::writable(int bucket, const std::vector<Write>& writes, SharedSum* shared) {
+  follow_layout();
+  auto& [current, spare] = pairs_[bucket];
+  if (current && !held_in(*current, writes).empty()) {
+    std::swap(current, spare);
+    // A variable that lingers from the last step holds one buffer. A growing list holds both.
+    const std::vector<int> hoarded = current ? held_in(*current, writes) : std::vector<int>();
+    for (int index : hoarded) registry_[index].is_hoarded = true;
+    if (!hoarded.empty()) current = nullptr;
+  }
+  if (!current) current = allocate(bucket, shared);
+  return *current;
+}
+
+}  // namespace flexreduce

@@ -1,0 +1,49 @@
+#pragma once
+
+#include "gradients/buffer.h"
+#include "gradients/registry.h"
+#include "schedule/schedule.h"
+
+namespace flexreduce {
+
+// A slot that is about to be overwritten, and the gradient that goes there, if there is one.
+struct Write {
+  int index;
+  at::Tensor gradient;
+};
+
+// The buffer of each bucket in the schedule's current layout.
+class Buffers {
+ public:
+  Buffers(Registry& registry, const Schedule& schedule)
+      : registry_(registry), schedule_(schedule) {}
+
+  // A buffer in which these writes change no tensor but the gradients that they carry. If the user
+  // still holds an old gradient in one of the slots, it is not the same buffer as last time.
+  Buffer& writable(int bucket, const std::vector<Write>& writes, SharedSum* shared);
+  Buffer& operator[](int bucket) { return *pairs_[bucket].current; }
+
+  // Lets go of an outdated layout's buffers. They live on for as long as gradients are in them.
+  void follow_layout();
+  // Allocates before the activations do, so that running out of memory is recoverable.
+  void reserve(SharedSum* shared);
+  // Keeps today's buffers for good: a captured CUDA graph writes to them on every replay.
+  void pin();
+
+ private:
+  struct Pair {
+    std::shared_ptr<Buffer> current;
+    std::shared_ptr<Buffer> spare;
+  };
+
+  std::shared_ptr<Buffer> allocate(int bucket, SharedSum* shared);
+  std::vector<int> held_in(const Buffer& buffer, const std::vector<Write>& writes) const;
+
+  Registry& registry_;
+  const Schedule& schedule_;
+  int64_t layout_version_ = -1;
+  std::vector<Pair> pairs_;
+  std::vector<Pair> pinned_;
+};
+
+}  // namespace flexreduce

@@ -1,0 +1,65 @@
+#include "gradients/parameter.h"
+
+#include <ATen/ops/empty_strided.h>
+#include <c10/util/strides.h>
+
+namespace flexreduce {
+namespace {
+
+c10::ScalarType gradient_dtype(const at::Tensor& parameter) {
+  return parameter.grad_dtype().value_or(parameter.scalar_type());
+}
+
+// The stride of a dimension of size one is arbitrary.
+bool has_strides(const at::Tensor& tensor, const Signature& signature) {
+  if (tensor.sizes() != at::IntArrayRef(signature.sizes)) return false;
+  const at::IntArrayRef strides = tensor.strides();
+  for (size_t dim = 0; dim < strides.size(); ++dim) {
+    if (signature.sizes[dim] > 1 && strides[dim] != signature.strides[dim]) return false;
+  }
+  return true;
+}
+
+bool dictates_strides(const at::Tensor& parameter) {
+  return parameter.is_non_overlapping_and_dense() && !parameter.is_contiguous();
+}
+
+}  // namespace
+
+Signature::Signature(const at::Tensor& parameter)
+    : device(parameter.device()),
+      dtype(gradient_dtype(parameter)),
+      sizes(parameter.sizes().vec()),
+      strides(dictates_strides(parameter) ? parameter.strides().vec()
+                                          : at::IntArrayRef(c10::contiguous_strides(sizes)).vec()),
+      real_sizes(sizes),
+      real_count(parameter.numel()) {
+  if (c10::isComplexType(dtype)) {
+    real_sizes.push_back(2);
+    real_count *= 2;
+  }
+}
+
+bool Signature::describes(const at::Tensor& parameter) const {
+  if (parameter.device() != device || gradient_dtype(parameter) != dtype) return false;
+  return has_strides(parameter, *this) ||
+         (parameter.sizes() == at::IntArrayRef(sizes) && Signature(parameter).strides == strides);
+}
+
+bool Signature::is_plain(const at::Tensor& gradient) const {
+  return gradient.layout() == at::kStrided && gradient.scalar_type() == dtype &&
+         gradient.device() == device && !gradient.is_conj() && !gradient.is_neg() &&
+         !gradient._is_zerotensor() && !gradient.unsafeGetTensorImpl()->is_python_dispatch() &&
+         has_strides(gradient, *this);
+}
+
+at::Tensor Signature::plain(const at::Tensor& gradient) const {
+  if (is_plain(gradient)) return gradient;
+  return empty().copy_(gradient.layout() == at::kStrided ? gradient : gradient.to_dense());
+}
+
+at::Tensor Signature::empty() const {
+  return at::empty_strided(sizes, strides, c10::TensorOptions(dtype).device(device));
+}
+
+}  // namespace flexreduce

@@ -1,0 +1,133 @@
+#include "gradients/registry.h"
+
+#include <c10/util/strides.h>
+
+#include <unordered_set>
+
+#include "schedule/fault.h"
+
+namespace flexreduce {
+namespace {
+
+bool is_stranger(const Parameter& parameter) {
+  return !parameter.is_agreed &&
+         (parameter.tensor.requires_grad() || parameter.tensor.grad().defined());
+}
+
+}  // namespace
+
+Registry::Registry(const NamedTensors& parameters, std::optional<c10::ScalarType> reduce_dtype)
+    : reduce_dtype_(reduce_dtype) {
+  update(parameters);
+  for (Parameter& parameter : all_) give_index(parameter);
+}
+
+void Registry::give_index(Parameter& parameter) {
+  if (parameter.index < 0) {
+    parameter.index = size();
+    indexed_.push_back(&parameter);
+  }
+  parameter.signature = Signature(parameter.tensor);
+  parameter.is_agreed = true;
+  place_of(parameter.signature.device);
+}
+
+void Registry::update(const NamedTensors& parameters) {
+  std::unordered_map<const c10::TensorImpl*, Parameter*> by_object;
+  for (Parameter& known : all_) by_object[known.tensor.unsafeGetTensorImpl()] = &known;
+  std::unordered_set<const c10::TensorImpl*> listed;
+  for (const auto& entry : parameters) listed.insert(entry.second.unsafeGetTensorImpl());
+
+  const auto old_names = std::exchange(by_name_, {});
+  for (const auto& [name, tensor] : parameters) {
+    const auto same_object = by_object.find(tensor.unsafeGetTensorImpl());
+    const auto same_name = old_names.find(name);
+    Parameter* parameter = nullptr;
+    if (same_object != by_object.end()) {
+      parameter = same_object->second;
+    } else if (same_name != old_names.end() &&
+               !listed.count(same_name->second->tensor.unsafeGetTensorImpl())) {
+      parameter = same_name->second;
+      parameter->tensor = tensor;
+    } else {
+      parameter = &all_.emplace_back(name, tensor);
+    }
+    parameter->name = name;
+    by_name_[name] = parameter;
+  }
+  for (Parameter& known : all_) {
+    while (by_name_.emplace(known.name, &known).first->second != &known) known.name += " (removed)";
+  }
+}
+
+void Registry::check_signatures() {
+  for (Parameter* parameter : indexed_) {
+    parameter->is_agreed = parameter->signature.describes(parameter->tensor);
+  }
+}
+
+bool Registry::has_strangers() const { return std::any_of(all_.begin(), all_.end(), is_stranger); }
+
+void Registry::enrol_strangers(Channel& channel) {
+  Bytes mine;
+  for (const Parameter& parameter : all_) {
+    if (!is_stranger(parameter)) continue;
+    mine += parameter.name + '\t' + describe(Signature(parameter.tensor)) + '\n';
+  }
+  std::vector<Parameter*> strangers;
+  std::optional<Bytes> complaint;
+  for (const std::string& line : split_lines(channel.exchange(Topic::kLines, mine))) {
+    const std::string name = line.substr(0, line.rfind('\t'));
+    const std::string theirs = line.substr(name.size() + 1);
+    const auto found = by_name_.find(name);
+    const std::string ours =
+        found == by_name_.end() ? "missing" : describe(Signature(found->second->tensor));
+    if (ours != theirs) {
+      complaint = c10::str("parameter '", name, "' is ", ours, " on ", channel.team.my_name(),
+                           " but ", theirs,
+                           " on another rank. Add, cast or move it on every rank before the same "
+                           "step. This step's gradients are not all averaged");
+      break;
+    }
+    strangers.push_back(found->second);
+  }
+  if (const auto heard = channel.hear_from_first(complaint)) throw Fault(Fault::kRefused, *heard);
+  for (Parameter* parameter : strangers) give_index(*parameter);
+}
+
+bool Registry::is_all_on_cpu() const {
+  return std::all_of(indexed_.begin(), indexed_.end(), [](const Parameter* parameter) {
+    return parameter->signature.device.is_cpu();
+  });
+}
+
+int Registry::place_of(c10::Device device) {
+  const auto place = std::find(devices_.begin(), devices_.end(), device) - devices_.begin();
+  if (place == static_cast<int>(devices_.size())) devices_.push_back(device);
+  return static_cast<int>(place);
+}
+
+std::vector<Item> Registry::items() {
+  std::vector<Item> items;
+  for (const Parameter* parameter : indexed_) {
+    const Signature& signature = parameter->signature;
+    items.push_back({place_of(signature.device) << 8 | static_cast<int>(signature.dtype),
+                     signature.real_count,
+                     static_cast<int>(c10::elementSize(wire_dtype(signature)))});
+  }
+  return items;
+}
+
+std::string Registry::describe(const Signature& signature) {
+  std::string text =
+      c10::str(c10::getDtypeNames(signature.dtype).first, " ", at::IntArrayRef(signature.sizes));
+  if (at::IntArrayRef(signature.strides) !=
+      at::IntArrayRef(c10::contiguous_strides(signature.sizes))) {
+    text += c10::str(" with strides ", at::IntArrayRef(signature.strides));
+  }
+  text += c10::str(" on ", signature.device.type());
+  const int place = place_of(signature.device);
+  return place == 0 ? text : c10::str(text, " (the rank's device number ", place + 1, ")");
+}
+
+}  // namespace flexreduce

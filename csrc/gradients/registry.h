@@ -1,0 +1,55 @@
+// The module's parameters, frozen ones included. An *id* is local, and given on first sight. An
+// *index* is the same on every rank. A *stranger* takes gradients but is new, or has changed since
+// the ranks agreed on it.
+#pragma once
+
+#include <deque>
+#include <optional>
+#include <unordered_map>
+
+#include "gradients/parameter.h"
+#include "schedule/channel.h"
+#include "schedule/layout.h"
+
+namespace flexreduce {
+
+using NamedTensors = std::vector<std::pair<std::string, at::Tensor>>;
+
+class Registry {
+ public:
+  // The first parameters are indexed by position.
+  Registry(const NamedTensors& parameters, std::optional<c10::ScalarType> reduce_dtype);
+
+  // Matches by object, then by name. One that is missing stays, since it may still be in a graph.
+  void update(const NamedTensors& parameters);
+  void check_signatures();
+
+  bool has_strangers() const;
+  // Every rank must have every rank's strangers, in the same form, or all of them throw.
+  void enrol_strangers(Channel& channel);
+
+  std::deque<Parameter>& all() { return all_; }
+  Parameter& operator[](int index) { return *indexed_[index]; }
+  int size() const { return static_cast<int>(indexed_.size()); }
+  bool is_all_on_cpu() const;
+  const std::vector<c10::Device>& devices() const { return devices_; }
+
+  c10::ScalarType wire_dtype(const Signature& signature) const {
+    return reduce_dtype_.value_or(signature.real_dtype());
+  }
+  std::vector<Item> items();
+  // The same text on ranks that differ only in which cards they use.
+  std::string describe(const Signature& signature);
+
+ private:
+  void give_index(Parameter& parameter);
+  int place_of(c10::Device device);
+
+  const std::optional<c10::ScalarType> reduce_dtype_;
+  std::deque<Parameter> all_;
+  std::vector<Parameter*> indexed_;
+  std::unordered_map<std::string, Parameter*> by_name_;
+  std::vector<c10::Device> devices_;  // In the order in which they appeared.
+};
+
+}  // namespace flexreduce

@@ -1,0 +1,92 @@
+// One round's gradients, on their way from `.grad` into the buckets and back.
+#pragma once
+
+#include "gradients/buffers.h"
+#include "gradients/streams.h"
+#include "schedule/round.h"
+#include "transport/route.h"
+
+namespace flexreduce {
+
+class Shipment final : public Cargo {
+ public:
+  struct Context {
+    Registry& registry;
+    const Schedule& schedule;
+    Buffers& buffers;
+    Route& route;
+    const std::unique_ptr<Channel>& channel;  // Null until the first close, at the latest.
+    bool keeps_gradients_apart;               // `.grad` never points into a bucket.
+  };
+
+  Shipment(Context context, double divisor, std::vector<c10::Stream> caller_streams);
+
+  // These bracket autograd's accumulation into a parameter.
+  void before_accumulating(Parameter& parameter);
+  void after_accumulating(Parameter& parameter) { streams_.note(parameter.tensor.device()); }
+
+  // From now on this rank contributes zeros and receives nothing.
+  void become_shadow() { is_shadow_ = true; }
+  // Ends a round that raised on every rank: what was not repaired stays in the local gradient.
+  void keep_leftovers();
+  // Ends a round whose buckets may never arrive: gradients that are in flight become None.
+  void drop_sent();
+
+  int64_t sparse_bytes() const { return sparse_bytes_; }
+  bool ran_out_of_shared_memory() const { return ran_out_of_shared_memory_; }
+
+  Bits holding() override;
+  bool has_met_foreign() override { return route_.foreign.has_seen(); }
+  void stow(int bucket) override;
+  void launch(int bucket, const Bits& plan) override;
+  std::optional<std::string> account(Summary& summary) override;
+  void drain() override;
+  void publish(const Bits& sent) override;
+  std::vector<Item> enrol_strangers() override;
+  void repair(const Bits& dense, const Bits& sparse) override;
+
+ private:
+  struct Entry {
+    at::Tensor sent;  // The `.grad` that was launched.
+    int64_t sent_version = 0;
+    bool is_aside = false;  // `.grad` was cleared, so that a late gradient does not touch `sent`.
+    bool is_published = false;
+    at::Tensor rest;  // What `.grad` holds beyond `sent`, as of the close.
+  };
+  struct Packing;
+  struct HookCall {
+    FuturePtr future;
+    at::Tensor flat;
+  };
+
+  const Layout& layout() const { return schedule_.layout(); }
+  at::Tensor sendable(Parameter& parameter) const;
+  bool can_live_in_slot(const Parameter& parameter, const at::Tensor& gradient) const;
+  Packing prepare(int bucket, const std::vector<Write>& writes);
+  void settle_in_slot(Buffer& buffer, const Write& write);
+  void send_by_group(int bucket, const Bits& plan, const Packing& packing);
+  void send_by_hook(int bucket, const Packing& packing);
+  void send_shared(int bucket, Packing& packing);
+  void finish_sending();
+  void publish_bucket(int bucket, const Bits& sent);
+  void repair_dense(const std::vector<int>& indices);
+  void check_can_receive(const Parameter& parameter) const;
+
+  Registry& registry_;
+  const Schedule& schedule_;
+  Buffers& buffers_;
+  Route& route_;
+  const std::unique_ptr<Channel>& channel_;
+  const bool keeps_gradients_apart_;
+  const double scale_;
+  Streams streams_;
+  std::vector<Entry> entries_;  // By index.
+  std::vector<HookCall> hook_calls_;
+  std::vector<SharedSum::Offer> declined_;
+  bool is_shadow_ = false;
+  bool has_stowed_ = false;
+  bool ran_out_of_shared_memory_ = false;
+  int64_t sparse_bytes_ = 0;
+};
+
+}  // namespace flexreduce

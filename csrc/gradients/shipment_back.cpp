@@ -1,0 +1,217 @@
+// The way back: from the summed buckets to `.grad`, with what the buckets missed.
+#include <ATen/ops/empty.h>
+#include <ATen/record_function.h>
+
+#include <map>
+
+#include "gradients/shipment.h"
+#include "kernels/pack.h"
+#include "transport/sparse.h"
+
+namespace flexreduce {
+namespace {
+
+// Copies means out of flat memory into gradients, with one kernel.
+class Delivery {
+ public:
+  explicit Delivery(const at::Tensor& flat) : flat_(flat) {}
+
+  // Returns the tensor that will hold the mean: `own`, if nothing else can see it change.
+  at::Tensor add(const Parameter& parameter, const at::Tensor& own, int64_t offset) {
+    const Signature& signature = parameter.signature;
+    const bool can_overwrite = own.defined() && own.has_storage() && !own.requires_grad() &&
+                               (!parameter.is_fresh || own.storage().use_count() == 1);
+    const at::Tensor target = can_overwrite && signature.is_plain(own) ? own : signature.empty();
+    if (can_overwrite) Streams::protect(own);
+    if (can_overwrite && !target.is_same(own)) detours_.emplace_back(target, own);
+    dtype_ = signature.real_dtype();
+    spans_.push_back({static_cast<const char*>(flat_.const_data_ptr()) + offset * flat_.itemsize(),
+                      target.data_ptr(), signature.real_count});
+    return can_overwrite ? own : target;
+  }
+
+  void run() const {
+    if (!spans_.empty()) pack(flat_.device(), flat_.scalar_type(), dtype_, 1, spans_);
+    for (const auto& [plain, own] : detours_) own.copy_(plain);
+  }
+
+ private:
+  const at::Tensor& flat_;
+  c10::ScalarType dtype_ = at::kFloat;
+  std::vector<Span> spans_;
+  std::vector<std::pair<at::Tensor, at::Tensor>> detours_;
+};
+
+}  // namespace
+
+std::optional<std::string> Shipment::account(Summary& summary) {
+  std::optional<std::string> complaint;
+  const auto complain = [&](const Parameter& parameter, const char* what) {
+    complaint =
+        c10::str("the gradient of '", parameter.name, "' on ", channel_->team.my_name(), what);
+  };
+  summary.set_if(Summary::kStrangers, !is_shadow_ && registry_.has_strangers());
+  for (int index = 0; index < registry_.size() && !is_shadow_; ++index) {
+    Parameter& parameter = registry_[index];
+    Entry& entry = entries_[index];
+    if (entry.is_published || !parameter.is_agreed) continue;
+    const at::Tensor& gradient = parameter.grad();
+    if (entry.sent.defined()) {
+      summary.sent.set(index);
+      if (entry.sent._version() != entry.sent_version ||
+          !(entry.is_aside || gradient.is_same(entry.sent))) {
+        complain(parameter,
+                 " was changed during backward, after it had been sent. Change it after backward "
+                 "returns, or in a hook on that parameter");
+      }
+      if (!entry.is_aside) continue;
+    }
+    if (!gradient.defined()) continue;
+    entry.rest = gradient;
+    (gradient.is_sparse() ? summary.sparse : summary.leftover).set(index);
+    if (route_.hook && !gradient.is_sparse() && layout().slotted()[index]) {
+      complain(parameter,
+               " arrived after its bucket had gone to the comm hook, which can run only once per "
+               "step. Run the inner backward that makes it from a torch.autograd.Function, or "
+               "remove the hook");
+    }
+  }
+  return complaint;
+}
+
+void Shipment::publish(const Bits& sent) {
+  const at::NoGradGuard no_grad;
+  finish_sending();
+  if (is_shadow_) return drop_sent();
+  for (size_t bucket = 0; bucket < layout().buckets().size(); ++bucket) {
+    publish_bucket(static_cast<int>(bucket), sent);
+  }
+}
+
+void Shipment::publish_bucket(int bucket, const Bits& sent) {
+  const std::vector<int>& indices = layout().buckets()[bucket].parameters;
+  if (std::none_of(indices.begin(), indices.end(), [&](int index) { return sent[index]; })) return;
+  Buffer& buffer = buffers_[bucket];
+  Streams::protect(buffer.flat());  // The optimizer will read it on this stream.
+  Delivery delivery(buffer.flat());
+  for (int index : indices) {
+    if (!sent[index]) continue;
+    Parameter& parameter = registry_[index];
+    // A stranger's mismatch is about to be raised on every rank.
+    if (!parameter.is_agreed && parameter.tensor.requires_grad()) continue;
+    check_can_receive(parameter);
+    Entry& entry = entries_[index];
+    const Slot& slot = layout().slot(index);
+    if (buffer.holds(slot, entry.sent)) {
+      if (entry.is_aside) parameter.grad() = entry.sent;
+    } else if (!entry.sent.defined() && can_live_in_slot(parameter, {})) {
+      parameter.grad() = buffer.lease(slot, parameter.signature);
+    } else {
+      parameter.grad() = delivery.add(parameter, entry.sent, slot.offset);
+    }
+    parameter.is_fresh = false;
+    entry.is_published = true;
+  }
+  delivery.run();
+}
+
+void Shipment::check_can_receive(const Parameter& parameter) const {
+  if (parameter.is_agreed || is_shadow_) return;
+  throw Fault(Fault::kLost, c10::str("parameter '", parameter.name, "' was cast or moved on ",
+                                     channel_->team.my_name(),
+                                     " alone, and other ranks train it. Make the same change on "
+                                     "every rank"));
+}
+
+std::vector<Item> Shipment::enrol_strangers() {
+  registry_.enrol_strangers(*channel_);
+  entries_.resize(registry_.size());
+  return registry_.items();
+}
+
+void Shipment::repair(const Bits& dense, const Bits& sparse) {
+  RECORD_USER_SCOPE("flexreduce::repair");
+  const at::NoGradGuard no_grad;
+  std::map<int, std::vector<int>> by_kind;
+  dense.for_each([&](int index) { by_kind[schedule_.items()[index].kind].push_back(index); });
+  for (const auto& kind : by_kind) repair_dense(kind.second);
+
+  sparse.for_each([&](int index) {
+    Parameter& parameter = registry_[index];
+    const Signature& signature = parameter.signature;
+    check_can_receive(parameter);
+    const at::Tensor mine = std::move(entries_[index].rest);
+    if (mine.defined()) Streams::protect(mine);
+    const at::Tensor mean = sum_sparse(mine, scale_, signature.sizes,
+                                       c10::TensorOptions(signature.dtype).device(signature.device),
+                                       *channel_, route_.group);
+    sparse_bytes_ += mean._values().nbytes() + mean._indices().nbytes();
+    if (!is_shadow_) parameter.grad() = mean;
+  });
+}
+
+void Shipment::repair_dense(const std::vector<int>& indices) {
+  const Signature& first = registry_[indices.front()].signature;
+  int64_t count = 0;
+  for (int index : indices) count += registry_[index].signature.real_count;
+  const at::Tensor flat =
+      at::empty({count}, c10::TensorOptions(registry_.wire_dtype(first)).device(first.device));
+
+  std::vector<Span> spans;
+  std::vector<at::Tensor> sources;
+  char* target = static_cast<char*>(flat.data_ptr());
+  for (int index : indices) {
+    check_can_receive(registry_[index]);
+    const Signature& signature = registry_[index].signature;
+    const at::Tensor& rest = entries_[index].rest;
+    if (rest.defined()) {
+      Streams::protect(rest);
+      sources.push_back(signature.plain(rest));
+    }
+    spans.push_back(
+        {rest.defined() ? sources.back().const_data_ptr() : nullptr, target, signature.real_count});
+    target += signature.real_count * flat.itemsize();
+  }
+  pack(first.device, first.real_dtype(), flat.scalar_type(), scale_, spans);
+  sources.clear();
+  if (count > 0) route_.group.start_sum(flat);
+  route_.group.finish_sums();
+  if (is_shadow_) return;
+
+  Delivery delivery(flat);
+  std::vector<at::Tensor> means;
+  int64_t offset = 0;
+  for (int index : indices) {
+    means.push_back(delivery.add(registry_[index], entries_[index].rest, offset));
+    offset += registry_[index].signature.real_count;
+  }
+  delivery.run();
+  for (size_t at = 0; at < indices.size(); ++at) {
+    Parameter& parameter = registry_[indices[at]];
+    Entry& entry = entries_[indices[at]];
+    // The mean is linear: the mean of the first parts plus the mean of the late parts.
+    parameter.grad() = entry.is_published ? parameter.grad().add_(means[at]) : means[at];
+    parameter.is_fresh = false;
+    entry.rest.reset();
+  }
+}
+
+void Shipment::keep_leftovers() {
+  const at::NoGradGuard no_grad;
+  for (size_t index = 0; index < entries_.size(); ++index) {
+    const Entry& entry = entries_[index];
+    if (!entry.is_published || !entry.rest.defined()) continue;
+    Streams::protect(entry.rest);
+    if (registry_[index].grad().defined()) registry_[index].grad().add_(entry.rest);
+  }
+  streams_.hand_back();
+}
+
+void Shipment::drop_sent() {
+  for (size_t index = 0; index < entries_.size(); ++index) {
+    const Entry& entry = entries_[index];
+    if (entry.sent.defined() && !entry.is_published) registry_[index].grad().reset();
+  }
+}
+
+}  // namespace flexreduce

@@ -1,0 +1,71 @@
+#include "gradients/streams.h"
+
+#include <c10/core/Event.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
+
+#include "gradients/buffer.h"
+
+namespace flexreduce {
+namespace {
+
+c10::Stream current_stream(c10::Device device) {
+  return c10::impl::VirtualGuardImpl(device.type()).getStream(device);
+}
+
+// The event is recorded now, not at the mark, so it covers a repeated mark too. CUDA lets an event
+// be destroyed while a stream still waits for it.
+void follow(const c10::Stream& follower, const c10::Stream& leader) {
+  if (follower == leader) return;
+  c10::Event event(leader.device_type());
+  event.record(leader);
+  event.block(follower);
+}
+
+}  // namespace
+
+std::vector<c10::Stream> Streams::of_caller(const std::vector<c10::Device>& devices) {
+  std::vector<c10::Stream> streams;
+  for (c10::Device device : devices) {
+    if (!device.is_cpu()) streams.push_back(current_stream(device));
+  }
+  return streams;
+}
+
+void Streams::note(c10::Device device) {
+  if (device.is_cpu()) return;
+  const c10::Stream stream = current_stream(device);
+  if (std::find(used_.begin(), used_.end(), stream) == used_.end()) used_.push_back(stream);
+}
+
+void Streams::join(c10::Device device) {
+  if (device.is_cpu()) return;
+  const c10::Stream stream = current_stream(device);
+  for (const c10::Stream& other : used_) {
+    if (other.device() == device) follow(stream, other);
+  }
+  note(device);
+}
+
+void Streams::join_all() {
+  for (const c10::Stream& other : used_) follow(current_stream(other.device()), other);
+}
+
+void Streams::hand_back() const {
+  for (const c10::Stream& caller : callers_) follow(caller, current_stream(caller.device()));
+}
+
+void Streams::protect(const at::Tensor& tensor) {
+  if (tensor.is_cpu()) return;
+  if (tensor.is_sparse()) {
+    protect(tensor._indices());
+    return protect(tensor._values());
+  }
+  if (!tensor.has_storage()) return;
+  // The caching allocator ignores memory that is not its own, as a lease is not.
+  const Buffer* lender = Buffer::lender_of(tensor);
+  const c10::DataPtr& memory = (lender ? lender->flat() : tensor).storage().data_ptr();
+  c10::impl::VirtualGuardImpl(tensor.device().type())
+      .recordDataPtrOnStream(memory, current_stream(tensor.device()));
+}
+
+}  // namespace flexreduce

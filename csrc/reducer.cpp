@@ -1,0 +1,317 @@
+#include "reducer.h"
+
+#include <thread>
+
+#include "transport/group_channel.h"
+
+namespace flexreduce {
+namespace {
+
+constexpr std::chrono::seconds kGraceForLeavers{3};
+
+Bits bits_of(const std::vector<int>& indices) {
+  Bits bits;
+  for (int index : indices) bits.set(index);
+  return bits;
+}
+
+std::string first_line(const std::string& text) { return text.substr(0, text.find('\n')); }
+
+}  // namespace
+
+Reducer::Reducer(const NamedTensors& parameters, const std::vector<int>& slotted, GroupPtr group,
+                 c10::Device home, Team team, Options options, std::unique_ptr<Owner> owner)
+    : team_(std::move(team)),
+      options_(std::move(options)),
+      owner_(std::move(owner)),
+      registry_(parameters, options_.reduce_dtype),
+      route_(std::move(group), home, *this),
+      schedule_(registry_.items(), bits_of(slotted),
+                route_.policy(options_.bucket_bytes, registry_.is_all_on_cpu())),
+      buffers_(registry_, schedule_),
+      divisor_(team_.size()) {}
+
+// Runs a step that involves other ranks. A fault that all of them share leaves them in step. After
+// any other error they are not, and the peers must be told rather than left waiting.
+template <class Step>
+void Reducer::communicate(Step&& step) {
+  std::optional<Fault> fault;
+  try {
+    if (breakdown_) throw Fault(Fault::kLost, "this wrapper cannot go on, since " + *breakdown_);
+    return step();
+  } catch (const Fault& thrown) {
+    fault = thrown;
+  } catch (const GroupError& error) {
+    fault = explain(error);
+  } catch (const std::exception& error) {
+    break_down(team_.my_name() + " stopped while synchronising: " + first_line(error.what()));
+    throw;
+  }
+  if (fault->kind == Fault::kLost) {
+    break_down(fault->what());
+  } else if (open_) {
+    open_->shipment.keep_leftovers();
+    open_.reset();
+  }
+  owner_->raise(*fault);
+}
+
+Fault Reducer::explain(const GroupError& error) {
+  try {
+    // The group may hear of a death a moment before the channel does.
+    for (int tick = 0; sockets_ && tick < 20; ++tick) {
+      sockets_->check_peers(std::chrono::seconds(0));
+      std::this_thread::sleep_for(Wait::kTick);
+    }
+  } catch (const Fault& fault) {
+    return fault;
+  }
+  return {Fault::kLost, c10::str("a collective failed on ", team_.my_name(), ": ",
+                                 owner_->absentees(), ". The backend said: ", error.what())};
+}
+
+void Reducer::break_down(const std::string& reason) noexcept {
+  if (breakdown_) return;
+  breakdown_ = reason;
+  if (sockets_) sockets_->give_up(reason);
+  route_.group.abandon();
+  if (open_) open_->shipment.drop_sent();
+  open_.reset();
+  has_failed_round_ = false;
+}
+
+void Reducer::still_waiting(double seconds, int peer) {
+  if (sockets_) sockets_->check_peers(kGraceForLeavers);
+  if (const auto reason = owner_->still_waiting(ledger_.rounds + 1, seconds, peer)) {
+    throw Fault(Fault::kLost, *reason);
+  }
+}
+
+void Reducer::connect_sockets(const std::vector<int>& outgoing, const std::vector<int>& incoming) {
+  auto sockets =
+      std::make_unique<SocketChannel>(team_, outgoing, incoming, static_cast<Vigil&>(*this));
+  sockets_ = sockets.get();
+  channel_ = std::move(sockets);
+}
+
+void Reducer::connect_through_group() {
+  channel_ = std::make_unique<GroupChannel>(team_, route_.group);
+}
+
+void Reducer::map_shared_memory(int descriptor) {
+  route_.shared =
+      std::make_unique<SharedSum>(descriptor, team_.rank, team_.size(), static_cast<Vigil&>(*this));
+}
+
+void Reducer::choose_shared_memory(bool is_used) {
+  if (!is_used || route_.hook) route_.shared.reset();
+  apply_policy();
+}
+
+void Reducer::set_comm_hook(std::unique_ptr<c10d::CommHookInterface> hook) {
+  TORCH_CHECK(!route_.hook, "register_comm_hook can only be called once.");
+  TORCH_CHECK(!open_, "register_comm_hook cannot be called during backward.");
+  route_.hook = std::move(hook);
+  distrust_ties();  // A hook cannot be run again for a late gradient.
+  choose_shared_memory(false);
+}
+
+void Reducer::apply_policy() {
+  schedule_.set_policy(route_.policy(options_.bucket_bytes, registry_.is_all_on_cpu()));
+  buffers_.follow_layout();
+}
+
+void Reducer::update_parameters(const NamedTensors& parameters) {
+  registry_.update(parameters);
+  track_parameters();
+}
+
+void Reducer::track_parameters() {
+  int id = 0;
+  for (const Parameter& parameter : registry_.all()) track(id++, parameter.tensor);
+}
+
+std::optional<Bytes> Reducer::hear_from_first(const std::optional<Bytes>& mine) {
+  std::optional<Bytes> heard;
+  communicate([&] { heard = channel_->hear_from_first(mine); });
+  return heard;
+}
+
+void Reducer::meet() {
+  if (sockets_) communicate([&] { channel_->exchange(Topic::kBuffers, {}); });
+}
+
+void Reducer::begin_forward() {
+  if (channel_ && !open_ && !breakdown_) buffers_.reserve(route_.shared.get());
+  begin_watching_forward();
+}
+
+void Reducer::prepare_for_backward(bool is_capturing) {
+  track_parameters();
+  if (open_) return;  // A forward inside a running backward joins that round.
+  caller_streams_ = Streams::of_caller(registry_.devices());
+  is_capturing_ = is_capturing;
+}
+
+void Reducer::run_round(bool as_shadow) {
+  if (open_ || current_task() != kNoTask) {
+    owner_->raise({Fault::kRefused, "sync_gradients() was called during backward on " +
+                                        team_.my_name() + ": call it after backward returns"});
+  }
+  should_warn_of_bypass_ = should_warn_of_bypass_ && as_shadow;
+  disarm();
+  open_round(Opening::kEither);
+  overlap_off_ = "the round was run by sync_gradients(), or for a rank that had joined";
+  if (as_shadow) open_->shipment.become_shadow();
+  finish_round(std::nullopt);
+}
+
+void Reducer::open_round(Opening opening) {
+  finish_failed_round();
+  communicate([&] {
+    open_.emplace(Shipment::Context{registry_, schedule_, buffers_, route_, channel_,
+                                    options_.keeps_gradients_apart},
+                  schedule_, divisor_, caller_streams_);
+  });
+  if (opening == Opening::kFresh) open_->flags = Summary::kFresh;
+  if (opening == Opening::kRepeat) open_->flags = Summary::kRepeat;
+  open_->exchanges_before = channel_ ? channel_->exchanges() : 0;
+  seconds_waited = 0;
+}
+
+bool Reducer::are_foreign_collectives_safe() const {
+  return are_graphs_promised_equal_ && !schedule_.graphs_have_differed();
+}
+
+const char* Reducer::reason_to_hold(Doubt doubt) const {
+  if (doubt == Doubt::kInnerBackward) {
+    return "the round opened in an inner backward, or in a graph that the wrapper did not make";
+  }
+  if (doubt == Doubt::kOtherWrapper) return "an earlier wrapper may be in the same backward";
+  if (schedule_.completed_rounds() == 0) return "the first round looks for other collectives";
+  if (doubt == Doubt::kNewFunction) return "a custom autograd Function ran for the first time";
+  if (are_foreign_collectives_safe()) return nullptr;
+  if (schedule_.has_seen_foreign()) {
+    return "other collectives run during backward (static_graph=True overlaps them, as long as "
+           "all ranks run the same graph)";
+  }
+  if (!route_.foreign.can_see()) {
+    return "this backend does not count its collectives (static_graph=True overlaps anyway)";
+  }
+  return nullptr;
+}
+
+void Reducer::expect(const std::vector<int>& awaited, Doubt doubt) {
+  overlap_off_ = reason_to_hold(doubt);
+  Pace pace = overlap_off_ ? Pace::kStow : Pace::kLaunch;
+  // Another wrapper may have a shared parameter's gradient in flight.
+  if (!channel_ || doubt == Doubt::kInnerBackward || doubt == Doubt::kOtherWrapper) {
+    pace = Pace::kWait;
+  }
+  std::vector<int> indices;
+  indices.reserve(awaited.size());
+  for (int id : awaited) {
+    if (const int index = registry_.all()[id].index; index >= 0) indices.push_back(index);
+  }
+  communicate(
+      [&] { open_->round.open(indices, pace, are_foreign_collectives_safe(), channel_.get()); });
+}
+
+void Reducer::before_mark(int id) {
+  Parameter& parameter = registry_.all()[id];
+  if (open_ && !has_failed_round_ && parameter.index >= 0) {
+    open_->shipment.before_accumulating(parameter);
+    open_->round.begin_mark(parameter.index);
+  }
+  if (!parameter.grad().defined()) parameter.is_fresh = true;
+}
+
+void Reducer::after_mark(int id) {
+  if (!open_ || has_failed_round_) return;
+  Parameter& parameter = registry_.all()[id];
+  open_->shipment.after_accumulating(parameter);
+  if (parameter.index >= 0) open_->round.end_mark(parameter.index);
+}
+
+void Reducer::settle(int id) {
+  const int index = registry_.all()[id].index;
+  if (index >= 0) communicate([&] { open_->round.settle(index); });
+}
+
+void Reducer::finish_round(std::optional<Fault> complaint) {
+  RECORD_USER_SCOPE("flexreduce::close");
+  communicate([&] {
+    if (!channel_) owner_->connect();
+    const uint8_t flags = open_->flags | (wants_buffers_ ? 0 : Summary::kKeepBuffers);
+    const Outcome outcome = open_->round.close(*channel_, flags, std::move(complaint));
+    record(outcome);
+  });
+  if (std::exchange(is_close_awaited_, false)) owner_->notice("closed", "");
+  if (ledger_.rounds == options_.unused_rounds) owner_->notice("unused", "");
+}
+
+void Reducer::record(const Outcome& outcome) {
+  RoundStats measured;
+  measured.bytes_sent = open_->shipment.sparse_bytes();
+  measured.host_messages = channel_->exchanges() - open_->exchanges_before;
+  measured.wait_seconds = seconds_waited;
+  ledger_.add(outcome, schedule_.items(), measured);
+  are_buffers_due_ = !outcome.merged.has(Summary::kKeepBuffers);
+  const bool ran_out = open_->shipment.ran_out_of_shared_memory();
+  open_.reset();
+  if (std::exchange(is_capturing_, false)) buffers_.pin();
+  const bool left_the_cpu = outcome.merged.has(Summary::kStrangers) && !registry_.is_all_on_cpu();
+  if (route_.shared && (ran_out || left_the_cpu)) choose_shared_memory(false);
+  buffers_.follow_layout();
+  if (ran_out) owner_->notice("shared_memory_full", "");
+}
+
+Fault Reducer::own_failure() const {
+  return {Fault::kPeerBackward,
+          "backward raised on " + team_.my_name() +
+              ", so this step's gradients are incomplete. Call zero_grad() on every rank, then "
+              "repeat or skip the step"};
+}
+
+void Reducer::fail_round() noexcept {
+  if (!open_) return;
+  // Peers may be waiting in one of the model's own collectives, which this rank will never issue.
+  // Waiting for them here would hide the exception, so the round is left for the next forward.
+  if (!open_->round.has_launched() && (schedule_.has_seen_foreign() || route_.foreign.has_seen())) {
+    has_failed_round_ = true;
+    return;
+  }
+  try {
+    finish_round(own_failure());
+  } catch (...) {  // The backward's own exception is on its way to the user.
+  }
+}
+
+void Reducer::finish_failed_round() {
+  const bool never_ended = current_task() == kNoTask && forget_unfinished_backward();
+  if (!open_ || !(never_ended || has_failed_round_)) return;
+  has_failed_round_ = false;
+  // The user has moved on, and may have zeroed the gradients: nothing may be written to them now.
+  open_->shipment.become_shadow();
+  try {
+    finish_round(own_failure());
+  } catch (...) {
+    if (breakdown_) throw;
+  }
+  if (never_ended) owner_->notice("unfinished", "");
+}
+
+void Reducer::bypassed(int id) {
+  if (!std::exchange(should_warn_of_bypass_, false) || team_.size() == 1) return;
+  owner_->notice("bypass", registry_.all()[id].name);
+}
+
+void Reducer::refuse_moved(int id, const std::string& was) {
+  owner_->raise(
+      {Fault::kRefused,
+       c10::str("parameter '", registry_.all()[id].name, "' was ", was, " when ", team_.my_name(),
+                " used it, and was moved or cast before backward. Place layers before "
+                "the forward, and leave them there until backward returns")});
+}
+
+}  // namespace flexreduce

@@ -1,0 +1,132 @@
+// Joins the parts: autograd's events drive a round, which moves gradients over a route.
+#pragma once
+
+#include "autograd/observer.h"
+#include "gradients/shipment.h"
+#include "schedule/ledger.h"
+#include "transport/socket_channel.h"
+
+namespace flexreduce {
+
+// The Python side. None of these is called in a healthy, steady step.
+class Owner {
+ public:
+  virtual ~Owner() = default;
+
+  // Must give the reducer a channel.
+  virtual void connect() = 0;
+  // Returns a reason to give up, if there is one by now.
+  virtual std::optional<std::string> still_waiting(int64_t round, double seconds, int peer) = 0;
+  // What is known of the ranks that the last wait was for.
+  virtual std::string absentees() = 0;
+  virtual void notice(const std::string& event, const std::string& parameter) = 0;
+  [[noreturn]] virtual void raise(const Fault& fault) = 0;
+};
+
+struct Options {
+  std::vector<int64_t> bucket_bytes;  // Empty to suit the transport.
+  std::optional<c10::ScalarType> reduce_dtype;
+  bool keeps_gradients_apart = false;
+  int64_t unused_rounds = 0;  // When to tell the owner to look for unused parameters.
+};
+
+// Every public method is called with `mutex` held.
+class Reducer final : public Observer, private Vigil {
+ public:
+  // `slotted` are the positions of the parameters that are expected to get dense gradients.
+  Reducer(const NamedTensors& parameters, const std::vector<int>& slotted, GroupPtr group,
+          c10::Device home, Team team, Options options, std::unique_ptr<Owner> owner);
+
+  void connect_sockets(const std::vector<int>& outgoing, const std::vector<int>& incoming);
+  void connect_through_group();
+  void map_shared_memory(int descriptor);
+  // Every rank must say the same, after `map_shared_memory` if it is to be used.
+  void choose_shared_memory(bool is_used);
+  void set_comm_hook(std::unique_ptr<c10d::CommHookInterface> hook);
+  void watch_groups(const std::vector<GroupPtr>& groups) { route_.foreign.watch(groups); }
+  void promise_equal_graphs() { are_graphs_promised_equal_ = true; }
+  void set_divisor(double divisor) { divisor_ = divisor; }
+  void update_parameters(const NamedTensors& parameters);
+
+  // Completes a round whose backward raised and left it open. Comes before any other collective.
+  void finish_failed_round();
+  void begin_forward();
+  // Follows new accumulators and streams, for the backward to come.
+  void prepare_for_backward(bool is_capturing);
+  // A round with no backward. A shadow contributes zeros and receives nothing.
+  void run_round(bool as_shadow);
+  void notice_next_close() { is_close_awaited_ = true; }
+
+  // True once between rounds, if all ranks' last forwards leave the module's buffers to be sent.
+  bool take_buffer_turn() { return std::exchange(are_buffers_due_, false); }
+  void note_last_forward(bool wants_buffers) { wants_buffers_ = wants_buffers; }
+  // Waits, watchfully, until every rank is about to broadcast the buffers.
+  void meet();
+  std::optional<Bytes> hear_from_first(const std::optional<Bytes>& mine);
+
+  Registry& registry() { return registry_; }
+  const Ledger& ledger() const { return ledger_; }
+  const char* transport() const { return route_.name(); }
+  const char* overlap_off() const { return overlap_off_; }
+
+ private:
+  struct OpenRound {
+    OpenRound(Shipment::Context context, Schedule& schedule, double divisor,
+              std::vector<c10::Stream> streams)
+        : shipment(context, divisor, std::move(streams)), round(schedule, shipment) {}
+
+    Shipment shipment;
+    Round round;
+    uint8_t flags = 0;
+    int64_t exchanges_before = 0;
+  };
+
+  void open_round(Opening opening) override;
+  void expect(const std::vector<int>& awaited, Doubt doubt) override;
+  void before_mark(int id) override;
+  void after_mark(int id) override;
+  void settle(int id) override;
+  void close_round() override { finish_round(std::nullopt); }
+  void fail_round() noexcept override;
+  void bypassed(int id) override;
+  void refuse_moved(int id, const std::string& was) override;
+  void still_waiting(double seconds, int peer) override;
+
+  bool are_foreign_collectives_safe() const;
+  const char* reason_to_hold(Doubt doubt) const;
+  void finish_round(std::optional<Fault> complaint);
+  void record(const Outcome& outcome);
+  void apply_policy();
+  void track_parameters();
+  Fault own_failure() const;
+  template <class Step>
+  void communicate(Step&& step);
+  Fault explain(const GroupError& error);
+  void break_down(const std::string& reason) noexcept;
+
+  const Team team_;
+  const Options options_;
+  const std::unique_ptr<Owner> owner_;
+  Registry registry_;
+  Route route_;
+  Schedule schedule_;
+  Buffers buffers_;
+  Ledger ledger_;
+  std::unique_ptr<Channel> channel_;
+  SocketChannel* sockets_ = nullptr;  // The channel, if it is one.
+  std::optional<OpenRound> open_;
+  bool has_failed_round_ = false;  // `open_` is waiting for `finish_failed_round`.
+  std::optional<std::string> breakdown_;
+
+  double divisor_;
+  std::vector<c10::Stream> caller_streams_;
+  const char* overlap_off_ = nullptr;
+  bool are_graphs_promised_equal_ = false;
+  bool is_capturing_ = false;
+  bool is_close_awaited_ = false;
+  bool wants_buffers_ = true;
+  bool are_buffers_due_ = true;
+  bool should_warn_of_bypass_ = true;
+};
+
+}  // namespace flexreduce
