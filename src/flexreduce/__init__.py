@@ -1,0 +1,35 @@
+"""FlexDDP: a drop-in for DistributedDataParallel with exact gradients for any graph."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from flexreduce.errors import PeerBackwardError, RankLostError, SyncError
+from flexreduce.stats import RoundStats, Stats
+
+if TYPE_CHECKING:
+    from flexreduce.ddp import FlexDDP
+    from flexreduce.integrations.patching import patch
+
+__version__ = "0.1.0"
+__all__ = [
+    "FlexDDP",
+    "PeerBackwardError",
+    "RankLostError",
+    "RoundStats",
+    "Stats",
+    "SyncError",
+    "patch",
+]
+
+# These import torch, which `python -m flexreduce run` must leave to the user's script.
+_LAZY = {"FlexDDP": "flexreduce.ddp", "patch": "flexreduce.integrations.patching"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'flexreduce' has no attribute {name!r}")
+    return getattr(importlib.import_module(_LAZY[name]), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

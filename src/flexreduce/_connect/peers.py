@@ -1,0 +1,31 @@
+"""The few collectives that set-up needs, on the user's group."""
+
+import json
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+_RECORD_BYTES = 256
+
+
+class Peers:
+    def __init__(self, group: dist.ProcessGroup, home: torch.device) -> None:
+        self.group, self.home = group, home
+        self.rank, self.size = group.rank(), group.size()
+
+    def gather(self, mine: Any) -> list[Any]:
+        """Every rank's small JSON value. Unlike all_gather_object, this uses the model's device."""
+        record = bytearray(json.dumps(mine).encode().ljust(_RECORD_BYTES))
+        assert len(record) == _RECORD_BYTES
+        sent = torch.frombuffer(record, dtype=torch.uint8).to(self.home)
+        received = sent.new_empty(self.size, _RECORD_BYTES)
+        dist.all_gather(list(received.unbind()), sent, group=self.group)
+        return [json.loads(bytes(row)) for row in received.tolist()]
+
+    def first_problem(self, mine: str | None) -> str | None:
+        """The problem of the lowest rank that has one."""
+        if mine is not None:
+            plain = mine.encode("ascii", "replace").decode()[: _RECORD_BYTES // 3]
+            mine = f"rank {dist.get_rank()}: {plain}"
+        return next(filter(None, self.gather(mine)), None)

@@ -1,0 +1,100 @@
+"""Which of a module's parameters the reducer looks after, and whether that has changed."""
+
+from collections.abc import Iterator, Set
+from contextlib import contextmanager
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from flexreduce._build import load
+from flexreduce._options import WIRE_DTYPES
+
+_DTYPES = frozenset([*WIRE_DTYPES, torch.complex32, torch.complex64, torch.complex128])
+
+
+def _obstacle(parameter: nn.Parameter) -> str | None:
+    if type(parameter).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        return f"a {type(parameter).__name__}"
+    if isinstance(parameter, nn.UninitializedParameter):
+        return "uninitialized"
+    if parameter.layout != torch.strided:
+        return f"stored as {parameter.layout}"
+    if parameter.is_meta:
+        return "on the meta device"
+    return None if parameter.dtype in _DTYPES else f"of type {parameter.dtype}"
+
+
+class ParameterScan:
+    """The parameters that take gradients or might once unfrozen, each under its first name."""
+
+    def __init__(self, root: nn.Module, ignored: Set[str]) -> None:
+        self.named: list[tuple[str, torch.Tensor]] = []
+        self.dense_trainable: list[int] = []  # Positions in `named`.
+        self._modules: list[nn.Module] = []
+        self._left_out: list[tuple[str, nn.Parameter]] = []
+        self._kept_alive: list[object] = []  # So that the fingerprint sees no address twice.
+        seen: set[int] = set()
+        for prefix, module in root.named_modules():
+            self._modules.append(module)
+            is_sparse = isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse
+            for key, parameter in module._parameters.items():
+                self._kept_alive.append(parameter)
+                name = f"{prefix}.{key}" if prefix else key
+                # functional_call puts plain tensors there, and those are the caller's own.
+                if not isinstance(parameter, torch.Tensor) or id(parameter) in seen:
+                    continue
+                if not (isinstance(parameter, nn.Parameter) or _is_scripted(module)):
+                    continue
+                if name in ignored or f"{prefix}.{key}" in ignored:  # DDP spells the root's ".key".
+                    continue
+                seen.add(id(parameter))
+                self._add(name, parameter, is_sparse)
+        self._fingerprint = load().fingerprint(self._modules)
+        self._refuse_trainable_left_out()
+
+    def _add(self, name: str, parameter: nn.Parameter, is_sparse: bool) -> None:
+        if _obstacle(parameter):
+            self._left_out.append((name, parameter))
+            return
+        if parameter.requires_grad and not is_sparse:
+            self.dense_trainable.append(len(self.named))
+        self.named.append((name, parameter))
+
+    def _refuse_trainable_left_out(self) -> None:
+        for name, parameter in self._left_out:
+            if parameter.requires_grad:
+                raise ValueError(
+                    f"parameter {name!r} on rank {dist.get_rank()} is {_obstacle(parameter)}, so "
+                    "FlexDDP cannot average its gradient: make it a plain dense parameter, freeze "
+                    "it, or list it in the module's _ddp_params_and_buffers_to_ignore"
+                )
+
+    def is_current(self) -> bool:
+        is_thawed = any(parameter.requires_grad for _, parameter in self._left_out)
+        return not is_thawed and load().fingerprint(self._modules) == self._fingerprint
+
+
+def _is_scripted(module: nn.Module) -> bool:
+    return isinstance(module, torch.jit.ScriptModule)
+
+
+def names_off_device_type(module: nn.Module) -> set[str]:
+    """In a module that is partly on an accelerator, the names of the parameters on the CPU."""
+    named = dict(module.named_parameters())
+    ignored = set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
+    on_cpu = {name for name, parameter in named.items() if parameter.is_cpu} - ignored
+    return on_cpu if named.keys() - ignored - on_cpu else set()
+
+
+@contextmanager
+def ignoring(module: nn.Module, names: Set[str]) -> Iterator[None]:
+    """Hides parameters from DDP's constructor, which refuses a mix of device types."""
+    key, attributes = "_ddp_params_and_buffers_to_ignore", vars(module)
+    before = {key: attributes[key]} if key in attributes else {}
+    attributes[key] = [*getattr(module, key, ()), *names]
+    try:
+        yield
+    finally:
+        del attributes[key]
+        attributes.update(before)

@@ -1,0 +1,88 @@
+"""Makes the ranks' models equal, and checks that they are."""
+
+import ctypes
+import hashlib
+import json
+from collections.abc import Iterable, Sequence
+from itertools import zip_longest
+from typing import TYPE_CHECKING
+
+import torch
+import torch.distributed as dist
+
+from flexreduce.errors import SyncError
+
+if TYPE_CHECKING:
+    from flexreduce._C import Reducer
+
+Facts = Sequence[Sequence[str]]  # A label and a description for each tensor.
+
+
+def _first_difference(core: "Reducer", rank: int, mine: Facts) -> list[str] | None:
+    """The earliest entry that differs between the first rank and another, the same on all ranks.
+
+    It is the first rank's name, label and description, followed by the other's.
+    """
+    me = f"rank {dist.get_rank()}"
+    first, theirs = json.loads(core.hear_least(json.dumps([me, mine]) if rank == 0 else ""))
+    complaint = ""
+    for at, (expected, own) in enumerate(zip_longest(theirs, mine, fillvalue=("", ""))):
+        if list(expected) != list(own):
+            complaint = json.dumps([f"{at:09} {rank:09}", first, *expected, me, *own])
+            break
+    heard = core.hear_least(complaint)
+    return json.loads(heard)[1:] if heard else None
+
+
+def check_same_form(core: "Reducer", rank: int, mine: Facts) -> None:
+    """Like DDP, this matches tensors by position, so the ranks' names for them may differ."""
+    if not _first_difference(core, rank, [("", form) for _, form in mine]):
+        return
+    difference = _first_difference(core, rank, mine)
+    assert difference is not None
+    first, label, form, other, other_label, other_form = difference
+    if label == other_label:
+        detail = f"{label} appears not to match: {form} on {first}, and {other_form} on {other}"
+    else:
+        theirs = f"{label} ({form})" if label else "nothing"
+        ours = f"{other_label} ({other_form})" if other_label else "nothing"
+        detail = f"{first} has {theirs} where {other} has {ours}"
+    raise SyncError(
+        f"FlexDDP expects same model across all ranks, but {detail}. Build the model alike on "
+        "every rank, or list what differs in its _ddp_params_and_buffers_to_ignore"
+    )
+
+
+def _digest(tensor: torch.Tensor) -> str:
+    plain = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
+    memory = (ctypes.c_char * plain.nbytes).from_address(plain.data_ptr())
+    return hashlib.sha256(memory).hexdigest()[:32]
+
+
+def check_same_values(
+    core: "Reducer", rank: int, parameters: Iterable[tuple[str, torch.Tensor]]
+) -> None:
+    digests = [(name, _digest(tensor)) for name, tensor in parameters]
+    if difference := _first_difference(core, rank, digests):
+        first, name, _, other, other_name, _ = difference
+        raise SyncError(
+            f"the replicas have drifted: parameter {name or other_name!r} differs between {first} "
+            f"and {other}. Look for a backward that bypassed the wrapper or ran under no_sync(), "
+            "and for an update that only some ranks made"
+        )
+
+
+def broadcast(
+    group: dist.ProcessGroup,
+    home: torch.device,
+    tensors: Sequence[torch.Tensor],
+    bucket_bytes: int,
+    source: int,
+) -> None:
+    """NCCL carries no CPU tensor, so those of a partly offloaded module go by way of `home`."""
+    carried = [each if each.device.type == home.type else each.to(home) for each in tensors]
+    if carried:
+        dist._broadcast_coalesced(group, carried, bucket_bytes, source)
+    for tensor, copy in zip(tensors, carried, strict=True):
+        if copy is not tensor:
+            tensor.detach().copy_(copy)

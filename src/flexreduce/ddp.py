@@ -1,0 +1,236 @@
+"""FlexDDP: DistributedDataParallel with its reducer replaced."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from flexreduce import _options, _parameters, _replicas, _report
+from flexreduce._reducer import Logger, Reducer
+from flexreduce.stats import Stats
+
+_DDP_SIGNATURE = inspect.signature(DistributedDataParallel.__init__)
+_DELAY_ARGUMENTS = ("delay_all_reduce_named_params", "param_to_hook_all_reduce")
+
+
+class FlexDDP(DistributedDataParallel):
+    """A DistributedDataParallel that gives the exact mean gradient for any graph, with no flag.
+
+    When a synchronising ``backward()`` returns, every rank holds the same bits in each ``.grad``:
+    the mean over ranks of what it would be with no wrapper, ``None`` counting as zero. A gradient
+    that is ``None`` on every rank stays ``None``.
+
+    It takes DDP's arguments, and these:
+
+    Args:
+        reduce_dtype: The type in which gradients travel and are summed. By default, their own.
+        stall_seconds: How long a rank waits before it logs who is missing. By default,
+            ``FLEXREDUCE_STALL_SECONDS`` or 60.
+        unused_rounds: After how many rounds to warn of parameters that no rank has used, or 0 for
+            never. By default, ``FLEXREDUCE_UNUSED_ROUNDS`` or 100.
+
+    Raises:
+        SyncError: On every rank, if their models differ.
+    """
+
+    reducer: Reducer  # type: ignore[assignment]
+    logger: Logger  # type: ignore[assignment]
+
+    def __init__(
+        self,
+        module: nn.Module,
+        *args: Any,
+        reduce_dtype: torch.dtype | None = None,
+        stall_seconds: float | None = None,
+        unused_rounds: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        arguments = _DDP_SIGNATURE.bind(self, module, *args, **kwargs).arguments
+        del arguments["self"]
+        _options.refuse_unsupported(arguments)
+        options = _options.read_options(arguments, reduce_dtype, stall_seconds, unused_rounds)
+        self._flex_options = dict(vars(options))
+        if all(arguments.get(name) is not None for name in _DELAY_ARGUMENTS):
+            # Buckets follow the order of arrival, so these are reduced late if they arrive late.
+            arguments.update(dict.fromkeys(_DELAY_ARGUMENTS))
+
+        self._hidden_names = _parameters.names_off_device_type(module)
+        with _parameters.ignoring(module, self._hidden_names):
+            DistributedDataParallel.__init__(self, **{**arguments, "init_sync": False})
+        if arguments.get("init_sync", True):
+            keeps_own_buffers = arguments.get("forward_sync_buffers") is None and (
+                not self.broadcast_buffers
+            )
+            self._copy_first_rank(with_buffers=not keeps_own_buffers)
+
+    def sync_gradients(self) -> None:
+        """Averages whatever ``.grad`` holds now, as the end of a backward would.
+
+        Call it in place of a backward that this rank skips while others run theirs, or on every
+        rank after a backward that bypassed the wrapper.
+        """
+        self.reducer.core.finish_failed_round()
+        if self._check_sync_bufs_pre_fwd() and self._takes_turns_for_buffers():
+            self._sync_buffers()  # Other ranks may have run a forward that this one has not.
+        self.reducer.follow_module()
+        self.reducer.core.run_round(False)
+
+    def check_replicas(self) -> None:
+        """Raises `SyncError`, naming the first parameter whose bits differ between ranks.
+
+        Every rank must call it.
+        """
+        reducer = self.reducer
+        reducer.core.finish_failed_round()
+        reducer.connect()
+        scan = _parameters.ParameterScan(self.module, self.parameters_to_ignore)
+        _replicas.check_same_values(reducer.core, self.process_group.rank(), scan.named)
+
+    def stats(self) -> Stats:
+        """This rank's record of the last round, and its totals. It does not communicate."""
+        return self.reducer.stats()
+
+    def report(self) -> None:
+        """Prints this rank's table of what each module used and cost. It does not communicate."""
+        print(_report.describe_rounds(self.reducer.core.usage(), self.stats(), dist.get_rank()))
+
+    # Dynamo is to compile only the module, and splits its graph if it is in `_run_ddp_forward`.
+    @torch._disable_dynamo(recursive=False)
+    def forward(self, *inputs: Any, **kwargs: Any) -> Any:
+        with torch.autograd.profiler.record_function("DistributedDataParallel.forward"):
+            inputs, kwargs = self._pre_forward(*inputs, **kwargs)
+            try:
+                output = self._run_ddp_forward(*inputs, **kwargs)
+            except BaseException:
+                self.reducer.core.end_forward(False, [])
+                raise
+            return self._post_forward(output)
+
+    def register_comm_hook(self, state: object, hook: Callable[..., Any]) -> None:
+        """As in DDP. The hook runs once for each bucket in each round, in order of index."""
+        self._check_comm_hook(hook)
+        self.reducer.set_comm_hook(state, hook)
+        self.logger._set_comm_hook_name(hook.__qualname__)
+        self._comm_hooks.append((hook, state))
+
+    @property
+    def require_backward_grad_sync(self) -> bool:
+        return bool(vars(self)["require_backward_grad_sync"])
+
+    @require_backward_grad_sync.setter
+    def require_backward_grad_sync(self, value: bool) -> None:
+        vars(self)["require_backward_grad_sync"] = value
+        if "reducer" in vars(self):
+            self.reducer.core.set_sync_enabled(bool(value))
+
+    def _ddp_init_helper(self, *_: Any, **__: Any) -> None:
+        """DDP calls this to build its reducer, when it is constructed or unpickled."""
+        if hidden := vars(self).pop("_hidden_names", None):
+            self.parameters_to_ignore -= hidden
+            self.is_multi_device_module = True
+        self._passing_sync_batchnorm_handle(self.module)
+        group, options = self.process_group, _options.Options(**self._flex_options)
+        self.reducer = Reducer(self.module, self.parameters_to_ignore, group, self.device, options)
+        self.reducer.core.set_sync_enabled(self.require_backward_grad_sync)
+        self.logger = Logger(self.module, group)
+
+    def _build_debug_param_to_name_mapping(self, parameters: Any) -> dict[int, str]:
+        return {}  # Only the native reducer reads it.
+
+    def _copy_first_rank(self, with_buffers: bool) -> None:
+        reducer, ignored = self.reducer, self.parameters_to_ignore
+        named = dict(self.module.named_parameters())
+        forms = dict(zip(dict(reducer.scan.named), reducer.core.signatures(), strict=True))
+        state = {f"parameter {key!r}": named[key] for key in named if key not in ignored}
+        facts = [(f"parameter {name!r}", form) for name, form in forms.items()]
+        if with_buffers:
+            state |= {f"buffer {key!r}": value for key, value in self.named_module_buffers.items()}
+        described = dict(facts)
+        for label, tensor in state.items():
+            if label not in described:
+                facts.append((label, f"{tensor.dtype} {list(tensor.shape)}"))
+        reducer.connect()
+        _replicas.check_same_form(reducer.core, self.process_group.rank(), facts)
+        tensors = [tensor.detach() for tensor in state.values()]
+        self._distributed_broadcast_coalesced(tensors, self.broadcast_bucket_size)
+        reducer.agree_on_trainable()
+
+    def _distributed_broadcast_coalesced(
+        self, tensors: Sequence[torch.Tensor], buffer_size: int, authoritative_rank: int = 0
+    ) -> None:
+        _replicas.broadcast(self.process_group, self.device, tensors, buffer_size, authoritative_rank)
+
+    @torch._disable_dynamo
+    def _pre_forward(self, *inputs: Any, **kwargs: Any) -> Any:
+        self.reducer.core.finish_failed_round()
+        moved = super()._pre_forward(*inputs, **kwargs)
+        self.reducer.core.begin_forward()
+        return moved
+
+    @torch._disable_dynamo
+    def _post_forward(self, output: Any) -> Any:
+        synchronises = torch.is_grad_enabled() and self.require_backward_grad_sync
+        self.reducer.end_forward(output, synchronises)
+        if self._check_sync_bufs_post_fwd():
+            self._sync_buffers()
+        self.require_forward_param_sync = synchronises
+        self.reducer.core.note_last_forward(synchronises)
+        return output
+
+    def _takes_turns_for_buffers(self) -> bool:
+        return not self._join_config.enable and not hasattr(self, "buffer_hook")
+
+    def _sync_buffers(self) -> None:
+        """Ranks need not run equally many forwards, so buffers go only once between rounds."""
+        if self._takes_turns_for_buffers():
+            if not self.reducer.core.take_buffer_turn():
+                return
+            if self.device.type == "cpu":  # Where the broadcast would block without a word.
+                self.reducer.core.meet()
+        super()._sync_buffers()
+
+    def _setup_in_backward_optimizers(self) -> None:
+        _options.refuse_optimizer_in_backward(self.module)
+
+    def _register_builtin_comm_hook(self, comm_hook_type: Any) -> None:
+        from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+
+        hooks = {
+            dist.BuiltinCommHookType.ALLREDUCE: default_hooks.allreduce_hook,
+            dist.BuiltinCommHookType.FP16_COMPRESS: default_hooks.fp16_compress_hook,
+        }
+        self.register_comm_hook(self.process_group, hooks[comm_hook_type])
+        self.logger._set_comm_hook_name(str(comm_hook_type))
+
+    def _match_all_reduce_for_bwd_pass(self) -> None:
+        self.reducer.follow_module()
+        self.reducer.core.run_round(True)
+
+    def _match_unused_params_allreduce(self) -> None:
+        """A joined rank's round has already said what was used."""
+
+    def _update_process_group(self, new_process_group: Any) -> None:
+        if isinstance(new_process_group, int):  # This rank is not in it.
+            return
+        self.reducer.core.detach()
+        self.process_group = new_process_group
+        self._has_rebuilt_buckets = False
+        self._ddp_init_helper()
+        if self.static_graph:
+            self.reducer._set_static_graph()
+        for hook, state in self._comm_hooks:
+            self.reducer.set_comm_hook(state, hook)
+
+
+def _full_signature() -> inspect.Signature:
+    """For help() and for frameworks that look: DDP's arguments differ between torch versions."""
+    own = inspect.signature(FlexDDP.__init__).parameters.values()
+    extra = [parameter for parameter in own if parameter.kind is parameter.KEYWORD_ONLY]
+    return _DDP_SIGNATURE.replace(parameters=[*_DDP_SIGNATURE.parameters.values(), *extra])
+
+
+FlexDDP.__init__.__signature__ = _full_signature()  # type: ignore[attr-defined]

@@ -1,0 +1,49 @@
+"""What ``FlexDDP.stats()`` returns."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class RoundStats:
+    """One round, which is one synchronising backward, or the sum of several. All are this rank's.
+
+    Attributes:
+        bytes_sent: Gradient bytes that travelled in buckets, or as sparse tensors.
+        bytes_skipped: Bucket bytes that stayed at home, because no rank had that gradient.
+        bytes_repaired: Bytes reduced after the buckets, for late or unplanned gradients.
+        buckets_launched: Buckets in which something travelled.
+        buckets_launched_early: Those of them that left while backward was still running.
+        late_gradients: Gradients of this rank that missed their bucket.
+        host_messages: Small exchanges between the ranks' hosts.
+        wait_seconds: Time that the host spent waiting for other ranks.
+    """
+
+    bytes_sent: int
+    bytes_skipped: int
+    bytes_repaired: int
+    buckets_launched: int
+    buckets_launched_early: int
+    late_gradients: int
+    host_messages: int
+    wait_seconds: float
+
+
+@dataclass(frozen=True)
+class Stats:
+    """A wrapper's rounds so far.
+
+    Attributes:
+        rounds: How many have succeeded.
+        last: The latest of them.
+        total: Their sum.
+        transport: "process_group", "shared_memory" or "comm_hook".
+        kernels: What packs the buckets: "cuda", "aten", "avx2" or "portable".
+        overlap_off: Why the last round held its buckets until the end of backward, or None.
+    """
+
+    rounds: int
+    last: RoundStats
+    total: RoundStats
+    transport: str
+    kernels: str
+    overlap_off: str | None
