@@ -67,7 +67,7 @@ Fault Reducer::explain(const GroupError& error) {
     return fault;
   }
   return {Fault::kLost, c10::str("a collective failed on ", team_.my_name(), ": ",
-                                 owner_->absentees(), ". The backend said: ", error.what())};
+                                 owner_->absentees(ledger_.rounds + 1), ". The backend said: ", error.what())};
 }
 
 void Reducer::break_down(const std::string& reason) noexcept {
@@ -131,9 +131,9 @@ void Reducer::track_parameters() {
   for (const Parameter& parameter : registry_.all()) track(id++, parameter.tensor);
 }
 
-std::optional<Bytes> Reducer::hear_from_first(const std::optional<Bytes>& mine) {
-  std::optional<Bytes> heard;
-  communicate([&] { heard = channel_->hear_from_first(mine); });
+Bytes Reducer::hear_least(const Bytes& mine) {
+  Bytes heard;
+  communicate([&] { heard = channel_->exchange(Topic::kFirst, mine); });
   return heard;
 }
 
@@ -142,7 +142,9 @@ void Reducer::meet() {
 }
 
 void Reducer::begin_forward() {
-  if (channel_ && !open_ && !breakdown_) buffers_.reserve(route_.shared.get());
+  if (channel_ && !open_ && !breakdown_ && at::GradMode::is_enabled()) {
+ buffers_.reserve(route_.shared.get());
+}
   begin_watching_forward();
 }
 
@@ -162,7 +164,10 @@ void Reducer::run_round(bool as_shadow) {
   disarm();
   open_round(Opening::kEither);
   overlap_off_ = "the round was run by sync_gradients(), or for a rank that had joined";
-  if (as_shadow) open_->shipment.become_shadow();
+  if (as_shadow) {
+ open_->shipment.become_shadow();
+ open_->flags = Summary::kShadow;
+}
   finish_round(std::nullopt);
 }
 
@@ -241,7 +246,7 @@ void Reducer::settle(int id) {
 void Reducer::finish_round(std::optional<Fault> complaint) {
   RECORD_USER_SCOPE("flexreduce::close");
   communicate([&] {
-    if (!channel_) owner_->connect();
+    if (!channel_) route_.foreign.as_ours([&] { owner_->connect(); });
     const uint8_t flags = open_->flags | (wants_buffers_ ? 0 : Summary::kKeepBuffers);
     const Outcome outcome = open_->round.close(*channel_, flags, std::move(complaint));
     record(outcome);
@@ -257,6 +262,7 @@ void Reducer::record(const Outcome& outcome) {
   measured.wait_seconds = seconds_waited;
   ledger_.add(outcome, schedule_.items(), measured);
   are_buffers_due_ = !outcome.merged.has(Summary::kKeepBuffers);
+  set_repeats_enabled(!outcome.merged.has(Summary::kShadow));
   const bool ran_out = open_->shipment.ran_out_of_shared_memory();
   open_.reset();
   if (std::exchange(is_capturing_, false)) buffers_.pin();

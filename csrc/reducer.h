@@ -18,7 +18,7 @@ class Owner {
   // Returns a reason to give up, if there is one by now.
   virtual std::optional<std::string> still_waiting(int64_t round, double seconds, int peer) = 0;
   // What is known of the ranks that the last wait was for.
-  virtual std::string absentees() = 0;
+  virtual std::string absentees(int64_t round) = 0;
   virtual void notice(const std::string& event, const std::string& parameter) = 0;
   [[noreturn]] virtual void raise(const Fault& fault) = 0;
 };
@@ -58,11 +58,14 @@ class Reducer final : public Observer, private Vigil {
   void notice_next_close() { is_close_awaited_ = true; }
 
   // True once between rounds, if all ranks' last forwards leave the module's buffers to be sent.
-  bool take_buffer_turn() { return std::exchange(are_buffers_due_, false); }
+  bool take_buffer_turn() { return current_task() == kNoTask && std::exchange(are_buffers_due_, false); }
   void note_last_forward(bool wants_buffers) { wants_buffers_ = wants_buffers; }
   // Waits, watchfully, until every rank is about to broadcast the buffers.
   void meet();
-  std::optional<Bytes> hear_from_first(const std::optional<Bytes>& mine);
+  // The least of the ranks' texts that is not empty.
+  Bytes hear_least(const Bytes& mine);
+  // Ends this wrapper for good, and tells the peers why.
+  void break_down(const std::string& reason) noexcept;
 
   Registry& registry() { return registry_; }
   const Ledger& ledger() const { return ledger_; }
@@ -102,7 +105,6 @@ class Reducer final : public Observer, private Vigil {
   template <class Step>
   void communicate(Step&& step);
   Fault explain(const GroupError& error);
-  void break_down(const std::string& reason) noexcept;
 
   const Team team_;
   const Options options_;

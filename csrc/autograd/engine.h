@@ -26,9 +26,18 @@ inline bool is_accumulator(const Node& node) {
   return node.sequence_nr() == std::numeric_limits<uint64_t>::max();
 }
 
+template <class Base>
+struct EagerHook : Base {
+  void compiled_args(torch::dynamo::autograd::CompiledNodeArgs&) const override {
+    TORCH_CHECK_NOT_IMPLEMENTED(false,
+                                "FlexDDP does not support compiled autograd, which would bypass its "
+                                "reducer: turn torch._dynamo.config.compiled_autograd off");
+  }
+};
+
 template <class Call>
 const void* add_pre_hook(Node& node, Call call) {
-  struct Hook final : torch::autograd::FunctionPreHook {
+  struct Hook final : EagerHook<torch::autograd::FunctionPreHook> {
     explicit Hook(Call call) : call(std::move(call)) {}
     variable_list operator()(const variable_list& gradients) override {
       call();
@@ -42,7 +51,7 @@ const void* add_pre_hook(Node& node, Call call) {
 
 template <class Call>
 const void* add_post_hook(Node& node, Call call) {
-  struct Hook final : torch::autograd::FunctionPostHook {
+  struct Hook final : EagerHook<torch::autograd::FunctionPostHook> {
     explicit Hook(Call call) : call(std::move(call)) {}
     variable_list operator()(const variable_list& outputs, const variable_list&) override {
       call();

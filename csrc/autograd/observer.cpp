@@ -109,7 +109,9 @@ void Observer::end_forward(bool synchronises, const std::vector<at::Tensor>& out
   for (const at::Tensor& output : outputs) {
     hook_output(output, forward);
     // An in-place edit of a view drops the view's own node from the graph.
-    if (output.is_view() && output._base().grad_fn()) hook_output(output._base(), forward);
+    if (output.is_view() && output._base().grad_fn()) {
+    hook_output(at::Tensor(at::TensorBase(output._base())), forward);
+  }
   }
 }
 

@@ -28,8 +28,6 @@ class Observer : public TaskWatcher, public std::enable_shared_from_this<Observe
   void arm() { is_armed_ = true; }
   // Off inside `no_sync`.
   void set_sync_enabled(bool is_enabled) { is_sync_enabled_ = is_enabled; }
-  // Off once a rank has joined, since it shadows only one round for each forward.
-  void set_repeats_enabled(bool is_enabled) { are_repeats_enabled_ = is_enabled; }
   // Removes the hooks for good.
   void detach();
 
@@ -42,6 +40,8 @@ class Observer : public TaskWatcher, public std::enable_shared_from_this<Observe
   void disarm() { is_armed_ = false; }
   // Forgets a backward whose end never came. Returns whether it had opened a round.
   bool forget_unfinished_backward();
+  // Off once a rank has joined, since it shadows only one round for each forward.
+  void set_repeats_enabled(bool is_enabled) { are_repeats_enabled_ = is_enabled; }
   void distrust_ties() { are_ties_trusted_ = false; }
 
   virtual void open_round(Opening opening) = 0;

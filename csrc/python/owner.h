@@ -23,7 +23,7 @@ class PythonOwner final : public Owner {
     return call<std::optional<std::string>>("still_waiting", round, seconds, peer);
   }
 
-  std::string absentees() override { return call<std::string>("absentees"); }
+  std::string absentees(int64_t round) override { return call<std::string>("absentees", round); }
 
   void notice(const std::string& event, const std::string& parameter) override {
     call<void>("notice", event, parameter);

@@ -14,6 +14,7 @@ struct Summary {
     kStrangers = 16,    // A parameter is new, or has changed since the ranks agreed on it.
     kReorder = 32,      // The layout does not fit the arrival order.
     kKeepBuffers = 64,  // The next forward is not to broadcast the module's buffers.
+    kShadow = 128,      // A rank has joined, and only shadows the others.
   };
 
   bool has(Flag flag) const { return flags & flag; }

@@ -14,7 +14,9 @@ from flexreduce._options import Options, wants_shared_memory
 from flexreduce._outputs import differentiable_tensors
 from flexreduce._owner import Owner
 from flexreduce._parameters import ParameterScan
+from flexreduce._replicas import Facts, check_same_form
 from flexreduce._roll_call import RollCall
+from flexreduce.errors import SyncError
 from flexreduce.stats import RoundStats, Stats
 
 
@@ -37,7 +39,7 @@ class Reducer:
         self._module, self._ignored, self._group, self._home = module, ignored, group, home
         self._options = options = options.with_defaults()
         assert options.stall_seconds is not None
-        self.scan = ParameterScan(module, ignored)
+        self.scan = self._first_scan = ParameterScan(module, ignored)
         ranks = _global_ranks(group)
         self._roll_call = RollCall(group, home, ranks, options.stall_seconds)
         self._owner = Owner(self, self._roll_call, is_first_rank=group.rank() == 0)
@@ -60,13 +62,31 @@ class Reducer:
         self._has_told_of_layout = False
         self._has_own_divisor = False
 
-    def connect(self) -> None:
+    def connect(self, other_forms: Facts = ()) -> None:
         """A collective, the first time. One rank alone may copy a wrapper, so a copy waits."""
-        if not self._is_connected:
-            self._roll_call.connection = connect(
-                self.core, self._group, self._home, self._shareable_bytes()
-            )
-            self._is_connected = True
+        if self._is_connected:
+            return
+        shareable = self._shareable_bytes()
+        self._roll_call.connection = connect(self.core, self._group, self._home, shareable)
+        self._is_connected = True
+        try:
+            check_same_form(self.core, self._group.rank(), [*self._forms(), *other_forms])
+        except SyncError as error:
+            self.core.break_down(str(error))
+            raise
+
+    def _forms(self) -> Facts:
+        """All that the first layout depends on."""
+        scan, options = self._first_scan, self._options
+        slotted, signatures = set(scan.dense_trainable), self.core.signatures()
+        forms = [
+            ("the argument bucket_cap_mb", f"{list(options.bucket_bytes) or None} bytes"),
+            ("the argument reduce_dtype", str(options.reduce_dtype)),
+        ]
+        for at, (name, _) in enumerate(scan.named):
+            kind = "" if at in slotted else ", frozen or sparse"
+            forms.append((f"parameter {name!r}", signatures[at] + kind))
+        return forms
 
     def _shareable_bytes(self) -> int | None:
         tensors = [tensor for _, tensor in self.scan.named]

@@ -142,22 +142,16 @@ class FlexDDP(DistributedDataParallel):
         return {}  # Only the native reducer reads it.
 
     def _copy_first_rank(self, with_buffers: bool) -> None:
-        reducer, ignored = self.reducer, self.parameters_to_ignore
-        named = dict(self.module.named_parameters())
-        forms = dict(zip(dict(reducer.scan.named), reducer.core.signatures(), strict=True))
-        state = {f"parameter {key!r}": named[key] for key in named if key not in ignored}
-        facts = [(f"parameter {name!r}", form) for name, form in forms.items()]
+        named = self.module.named_parameters()
+        ignored = self.parameters_to_ignore
+        state = {f"parameter {key!r}": value for key, value in named if key not in ignored}
         if with_buffers:
             state |= {f"buffer {key!r}": value for key, value in self.named_module_buffers.items()}
-        described = dict(facts)
-        for label, tensor in state.items():
-            if label not in described:
-                facts.append((label, f"{tensor.dtype} {list(tensor.shape)}"))
-        reducer.connect()
-        _replicas.check_same_form(reducer.core, self.process_group.rank(), facts)
+        reduced = {id(tensor) for _, tensor in self.reducer.scan.named}
+        others = [(label, tensor) for label, tensor in state.items() if id(tensor) not in reduced]
+        self.reducer.connect([(label, f"{t.dtype} {list(t.shape)}") for label, t in others])
         tensors = [tensor.detach() for tensor in state.values()]
         self._distributed_broadcast_coalesced(tensors, self.broadcast_bucket_size)
-        reducer.agree_on_trainable()
 
     def _distributed_broadcast_coalesced(
         self, tensors: Sequence[torch.Tensor], buffer_size: int, authoritative_rank: int = 0
