@@ -66,8 +66,9 @@ Fault Reducer::explain(const GroupError& error) {
   } catch (const Fault& fault) {
     return fault;
   }
-  return {Fault::kLost, c10::str("a collective failed on ", team_.my_name(), ": ",
-                                 owner_->absentees(ledger_.rounds + 1), ". The backend said: ", error.what())};
+  return {Fault::kLost,
+          c10::str("a collective failed on ", team_.my_name(), ": ",
+                   owner_->absentees(ledger_.rounds + 1), ". The backend said: ", error.what())};
 }
 
 void Reducer::break_down(const std::string& reason) noexcept {
@@ -143,8 +144,8 @@ void Reducer::meet() {
 
 void Reducer::begin_forward() {
   if (channel_ && !open_ && !breakdown_ && at::GradMode::is_enabled()) {
- buffers_.reserve(route_.shared.get());
-}
+    buffers_.reserve(route_.shared.get());
+  }
   begin_watching_forward();
 }
 
@@ -165,9 +166,9 @@ void Reducer::run_round(bool as_shadow) {
   open_round(Opening::kEither);
   overlap_off_ = "the round was run by sync_gradients(), or for a rank that had joined";
   if (as_shadow) {
- open_->shipment.become_shadow();
- open_->flags = Summary::kShadow;
-}
+    open_->shipment.become_shadow();
+    open_->flags = Summary::kShadow;
+  }
   finish_round(std::nullopt);
 }
 

@@ -58,7 +58,9 @@ class Reducer final : public Observer, private Vigil {
   void notice_next_close() { is_close_awaited_ = true; }
 
   // True once between rounds, if all ranks' last forwards leave the module's buffers to be sent.
-  bool take_buffer_turn() { return current_task() == kNoTask && std::exchange(are_buffers_due_, false); }
+  bool take_buffer_turn() {
+    return current_task() == kNoTask && std::exchange(are_buffers_due_, false);
+  }
   void note_last_forward(bool wants_buffers) { wants_buffers_ = wants_buffers; }
   // Waits, watchfully, until every rank is about to broadcast the buffers.
   void meet();

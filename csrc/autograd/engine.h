@@ -29,9 +29,10 @@ inline bool is_accumulator(const Node& node) {
 template <class Base>
 struct EagerHook : Base {
   void compiled_args(torch::dynamo::autograd::CompiledNodeArgs&) const override {
-    TORCH_CHECK_NOT_IMPLEMENTED(false,
-                                "FlexDDP does not support compiled autograd, which would bypass its "
-                                "reducer: turn torch._dynamo.config.compiled_autograd off");
+    TORCH_CHECK_NOT_IMPLEMENTED(
+        false,
+        "FlexDDP does not support compiled autograd, which would bypass its "
+        "reducer: turn torch._dynamo.config.compiled_autograd off");
   }
 };
 

@@ -110,8 +110,8 @@ void Observer::end_forward(bool synchronises, const std::vector<at::Tensor>& out
     hook_output(output, forward);
     // An in-place edit of a view drops the view's own node from the graph.
     if (output.is_view() && output._base().grad_fn()) {
-    hook_output(at::Tensor(at::TensorBase(output._base())), forward);
-  }
+      hook_output(at::Tensor(at::TensorBase(output._base())), forward);
+    }
   }
 }
 

@@ -56,7 +56,7 @@ void for_each_batch(c10::ArrayRef<Span> spans, bool is_copy, Launch&& launch) {
 }
 
 template <class T, int Width>
-struct __attribute__((may_alias)) alignas(sizeof(T) * Width) Packet {
+struct __attribute__((may_alias, aligned(sizeof(T) * Width))) Packet {
   T lanes[Width];
 };
 
