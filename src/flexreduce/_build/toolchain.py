@@ -102,6 +102,7 @@ def language_flags() -> list[str]:
     return [
         "-std=c++20" if torch_release() >= (2, 12) else "-std=c++17",
         f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
+        "-DNDEBUG",  # As torch's own build has it: RecordFunction's layout depends on it.
         "-DUSE_DISTRIBUTED",
         "-DUSE_C10D_GLOO",
     ]
