@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 
 WIRE_DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 _MIB = 1 << 20
@@ -115,19 +114,6 @@ def refuse_unsupported(arguments: Mapping[str, Any]) -> None:
             "would bypass its reducer: leave optimize_ddp at its default"
         )
     refuse_optimizer_in_backward(module)
-    for name, child in module.named_modules():
-        if isinstance(child, DistributedDataParallel) and not _is_ignored(child, name, module):
-            raise ValueError(
-                f"{f'the submodule {name!r}' if name else 'the module'} is already a "
-                f"{type(child).__name__}, so it would be wrapped twice. Wrap once: where a "
-                "framework wraps for you, give it the plain model and use flexreduce.patch()"
-            )
-
-
-def _is_ignored(child: nn.Module, name: str, root: nn.Module) -> bool:
-    ignored = set(getattr(root, "_ddp_params_and_buffers_to_ignore", ()))
-    trained = (key for key, value in child.named_parameters(name) if value.requires_grad)
-    return bool(name) and ignored.issuperset(trained)
 
 
 def refuse_optimizer_in_backward(module: nn.Module) -> None:

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from flexreduce import _options, _parameters, _replicas, _report
+from flexreduce import _nesting, _options, _parameters, _replicas, _report
 from flexreduce._reducer import Logger, Reducer
 from flexreduce.stats import Stats
 
@@ -52,6 +52,8 @@ class FlexDDP(DistributedDataParallel):
         arguments = _DDP_SIGNATURE.bind(self, module, *args, **kwargs).arguments
         del arguments["self"]
         _options.refuse_unsupported(arguments)
+        # torch's own tests nest a static_graph wrapper. Two FlexDDPs are slow, but still exact.
+        _nesting.refuse_wrapper_inside(module, FlexDDP if arguments.get("static_graph") else None)
         options = _options.read_options(arguments, reduce_dtype, stall_seconds, unused_rounds)
         self._flex_options = dict(vars(options))
         if all(arguments.get(name) is not None for name in _DELAY_ARGUMENTS):
@@ -160,6 +162,9 @@ class FlexDDP(DistributedDataParallel):
 
     @torch._disable_dynamo
     def _pre_forward(self, *inputs: Any, **kwargs: Any) -> Any:
+        outer = DistributedDataParallel._active_ddp_module
+        if outer is not None and not isinstance(outer, FlexDDP):
+            _nesting.refuse_native_wrapper_outside(self, outer)
         self.reducer.core.finish_failed_round()
         moved = super()._pre_forward(*inputs, **kwargs)
         self.reducer.core.begin_forward()

@@ -1,0 +1,73 @@
+PYTHON ?= python3
+TORCH ?= 2.13.0
+VENV ?= .venv
+BIN := $(VENV)/bin
+READY := $(VENV)/.ready
+PYTEST := $(BIN)/python -m pytest -q --timeout 600
+TORCHRUN := $(BIN)/python -m torch.distributed.run --standalone --nproc-per-node 2
+CORE_TESTS := tests/kernels tests/exactness tests/surface tests/faults tests/streams
+CXX_FILES = $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu')
+
+.PHONY: demo test lint format benchmark benchmark-link test-torch test-cuda-build test-gpu \
+        test-install soak sanitize build
+
+demo: build
+	$(TORCHRUN) examples/finetune.py $(ARGS)
+
+test: build
+	$(PYTEST) -n 2 $(ARGS)
+
+$(READY): pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install -q torch==$(TORCH)
+	$(BIN)/python -m pip install -q -e '.[test,lint]'
+	touch $@
+
+build: $(READY)
+	$(BIN)/python -m flexreduce build
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+	FLEXREDUCE_WERROR=1 $(BIN)/python -m flexreduce build
+
+format: $(READY)
+	$(BIN)/ruff check --fix-only -q .
+	$(BIN)/ruff format -q .
+	$(BIN)/clang-format -i $(CXX_FILES)
+
+benchmark: build
+	$(TORCHRUN) -m benchmarks.run $(ARGS)
+
+benchmark-link: build
+	benchmarks/two_hosts.sh $(BIN)/python -m benchmarks.run --tokens 256 $(ARGS)
+
+# The tests that need no framework, on any torch: make test-torch TORCH=2.11.0 PYTHON=python3.10
+test-torch: .venv-$(TORCH)/.ready-core
+	FLEXREDUCE_WERROR=1 PYTHONPATH=src .venv-$(TORCH)/bin/python -m flexreduce build
+	.venv-$(TORCH)/bin/python -m pytest -q --timeout 600 -n 2 $(CORE_TESTS) $(ARGS)
+
+.venv-%/.ready-core:
+	$(PYTHON) -m venv .venv-$*
+	.venv-$*/bin/python -m pip install -q torch==$* numpy expecttest pytest pytest-timeout pytest-xdist
+	touch $@
+
+# Compiles and links the CUDA kernels, which needs nvcc but no GPU, and tests that build on the CPU.
+test-cuda-build:
+	TORCH_CUDA_ARCH_LIST='8.0;9.0' $(MAKE) test-torch TORCH=2.14.1
+
+# Offline, in the Python that is already there, which needs only torch and pytest.
+test-gpu:
+	PYTHONPATH=src $(PYTHON) -m pytest -q tests/gpu $(ARGS)
+	PYTHONPATH=src $(PYTHON) -m benchmarks.gpu
+
+test-install: build
+	$(PYTEST) -m install $(ARGS)
+
+soak: build
+	$(PYTEST) -m soak $(ARGS)
+
+sanitize: build
+	$(PYTEST) tests/core $(ARGS)

@@ -1,0 +1,94 @@
+"""``python -m flexreduce doctor``: what is installed, and whether a real round works."""
+
+import os
+import platform
+import socket
+import sys
+from collections.abc import Iterator
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import flexreduce
+from flexreduce._build import BuildError, build, cache, cuda, toolchain
+
+_TIMEOUT = timedelta(minutes=5)  # Another node may still be compiling.
+
+
+def _describe_cuda() -> str:
+    if torch.version.cuda is None:
+        return "none: this torch is built without it"
+    toolkit = cuda.find_toolkit()
+    nvcc = f"nvcc {toolkit.version} at {toolkit.nvcc}" if toolkit else "no matching nvcc"
+    return f"{torch.version.cuda}, {torch.cuda.device_count()} devices, {nvcc}"
+
+
+def _facts() -> Iterator[tuple[str, object]]:
+    compiler = toolchain.find_compiler()
+    yield "flexreduce", flexreduce.__version__
+    yield "Python", platform.python_version()
+    yield "torch", torch.__version__
+    yield "compiler", f"{compiler.version} at {compiler.command[0]}" if compiler else "none"
+    yield "CUDA", _describe_cuda()
+    yield "cache", cache.home_cache()
+    yield "build", build()
+
+
+def _join() -> torch.device:
+    if torch.cuda.device_count() < int(os.environ.get("LOCAL_WORLD_SIZE", "1")):
+        dist.init_process_group("gloo", timeout=_TIMEOUT)
+        return torch.device("cpu")
+    device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
+    torch.cuda.set_device(device)
+    dist.init_process_group("nccl", timeout=_TIMEOUT, device_id=device)
+    return device
+
+
+class _OneWeightEach(nn.Module):
+    """Rank r uses weight r % 2 with a gradient of r + 1, and no rank uses the third."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.weights = nn.ParameterList(torch.ones(1000, dtype=torch.float64) for _ in range(3))
+
+    def forward(self, rank: int) -> torch.Tensor:
+        return self.weights[rank % 2].sum() * (rank + 1)  # type: ignore[no-any-return]
+
+
+def _check_round() -> bool:
+    device = _join()
+    rank, world = dist.get_rank(), dist.get_world_size()
+    model = flexreduce.FlexDDP(_OneWeightEach().to(device))
+    model(rank).backward()
+    is_exact = True
+    for index, weight in enumerate(model.parameters()):
+        total = sum(peer + 1 for peer in range(world) if peer % 2 == index)
+        if total and weight.grad is not None:
+            is_exact &= torch.allclose(weight.grad, torch.full_like(weight, total / world))
+        else:
+            is_exact &= not total and weight.grad is None
+    stats = model.stats()
+    sys.stdout.write(
+        f"rank {rank} of {world} on {socket.gethostname()}: round {'ok' if is_exact else 'WRONG'} "
+        f"({device}, {dist.get_backend()}, {stats.transport}, {stats.kernels} kernels)\n"
+    )
+    dist.barrier()
+    dist.destroy_process_group()
+    return is_exact
+
+
+def examine() -> int:
+    """Returns the exit status."""
+    try:
+        for label, value in _facts():
+            if os.environ.get("LOCAL_RANK", "0") == "0":
+                print(f"{label:11}{value}", flush=True)
+    except BuildError as error:
+        print(error, file=sys.stderr)
+        return 1
+    if "RANK" in os.environ:
+        return 0 if _check_round() else 1
+    print("To check a real round: torchrun --standalone --nproc-per-node 2 -m flexreduce doctor")
+    return 0
