@@ -42,7 +42,7 @@ benchmark: build
 	$(TORCHRUN) -m benchmarks.run $(ARGS)
 
 benchmark-link: build
-	benchmarks/two_hosts.sh $(BIN)/python -m benchmarks.run --tokens 256 $(ARGS)
+	benchmarks/two_hosts.sh $(BIN)/python -m benchmarks.run --tokens 256 --link-gbit 1 $(ARGS)
 
 # The tests that need no framework, on any torch: make test-torch TORCH=2.11.0 PYTHON=python3.10
 test-torch: .venv-$(TORCH)/.ready-core

@@ -36,7 +36,7 @@ def _facts() -> Iterator[tuple[str, object]]:
     yield "build", build()
 
 
-def _join() -> torch.device:
+def join_ranks() -> torch.device:
     if torch.cuda.device_count() < int(os.environ.get("LOCAL_WORLD_SIZE", "1")):
         dist.init_process_group("gloo", timeout=_TIMEOUT)
         return torch.device("cpu")
@@ -58,7 +58,7 @@ class _OneWeightEach(nn.Module):
 
 
 def _check_round() -> bool:
-    device = _join()
+    device = join_ranks()
     rank, world = dist.get_rank(), dist.get_world_size()
     model = flexreduce.FlexDDP(_OneWeightEach().to(device))
     model(rank).backward()

@@ -1,0 +1,1 @@
+"""Speed and memory against native DDP. `run` is the entry point."""
