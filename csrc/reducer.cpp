@@ -129,7 +129,10 @@ void Reducer::update_parameters(const NamedTensors& parameters) {
 
 void Reducer::track_parameters() {
   int id = 0;
-  for (const Parameter& parameter : registry_.all()) track(id++, parameter.tensor);
+  for (const Parameter& parameter : registry_.all()) {
+    registry_.prefetch(id);  // An id is nearly always the index.
+    track(id++, parameter.tensor);
+  }
 }
 
 Bytes Reducer::hear_least(const Bytes& mine) {

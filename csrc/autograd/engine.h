@@ -98,7 +98,11 @@ template <class Visit>
 void for_each_node(Visit&& visit) {
   const auto& selection = *torch::autograd::get_current_graph_task_exec_info();
   const auto& nodes = *torch::autograd::get_current_graph_task_nodes_in_graph();
-  for (Node* node : nodes) {
+  const std::vector<Node*> listed(nodes.begin(), nodes.end());
+  for (size_t at = 0; at < listed.size(); ++at) {
+    constexpr size_t kAhead = 8;
+    if (at + kAhead < listed.size()) __builtin_prefetch(listed[at + kAhead]);
+    Node* const node = listed[at];
     const auto selected = selection.empty() ? selection.end() : selection.find(node);
     if (selection.empty() || (selected != selection.end() && selected->second.needed_))
       visit(*node);

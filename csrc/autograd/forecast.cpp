@@ -7,10 +7,15 @@
 namespace flexreduce {
 namespace {
 
+using torch::autograd::AccumulateGrad;
+
 // Cheaper than `name`, which builds a string and may take the GIL.
 bool is_custom_function(const Node& node) {
+  thread_local ska::flat_hash_map<const char*, bool> answers;
   const char* type = typeid(node).name();
-  return std::strstr(type, "PyNode") || std::strstr(type, "CppNode");
+  const auto known = answers.find(type);
+  if (known != answers.end()) return known->second;
+  return answers[type] = std::strstr(type, "PyNode") || std::strstr(type, "CppNode");
 }
 
 std::pair<uint64_t, uint64_t> birth_of(const Node* node) {
@@ -39,9 +44,8 @@ Forecast::Forecast(Forwards& log, const IdsByTensor& ids, History& history, bool
 void Forecast::survey(Forwards& log, const IdsByTensor& ids) {
   for_each_node([&](Node& node) {
     if (is_accumulator(node)) {
-      const auto* accumulator = dynamic_cast<torch::autograd::AccumulateGrad*>(&node);
-      const auto found =
-          accumulator ? ids.find(accumulator->variable.unsafeGetTensorImpl()) : ids.end();
+      if (typeid(node) != typeid(AccumulateGrad)) return;
+      const auto found = ids.find(static_cast<AccumulateGrad&>(node).variable.unsafeGetTensorImpl());
       if (found == ids.end()) return;
       accumulators.emplace_back(&node, found->second);
       ++states_[found->second].outer_marks;

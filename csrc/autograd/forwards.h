@@ -3,15 +3,15 @@
 #pragma once
 
 #include <ATen/record_function.h>
+#include <c10/util/flat_hash_map.h>
 
 #include <map>
-#include <unordered_map>
 
 #include "autograd/engine.h"
 
 namespace flexreduce {
 
-using IdsByTensor = std::unordered_map<const c10::TensorImpl*, int>;
+using IdsByTensor = ska::flat_hash_map<const c10::TensorImpl*, int>;
 
 struct Forward {
   // Ordered so that the greatest decides what a backward through several forwards is.

@@ -29,11 +29,11 @@ bool dictates_strides(const at::Tensor& parameter) {
 Signature::Signature(const at::Tensor& parameter)
     : device(parameter.device()),
       dtype(gradient_dtype(parameter)),
-      sizes(parameter.sizes().vec()),
-      strides(dictates_strides(parameter) ? parameter.strides().vec()
-                                          : at::IntArrayRef(c10::contiguous_strides(sizes)).vec()),
-      real_sizes(sizes),
-      real_count(parameter.numel()) {
+      real_count(parameter.numel()),
+      sizes(parameter.sizes()),
+      strides(dictates_strides(parameter) ? parameter.strides()
+                                          : at::IntArrayRef(c10::contiguous_strides(sizes))),
+      real_sizes(parameter.sizes().vec()) {
   if (c10::isComplexType(dtype)) {
     real_sizes.push_back(2);
     real_count *= 2;

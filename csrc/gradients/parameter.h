@@ -23,25 +23,36 @@ struct Signature {
 
   c10::Device device;
   c10::ScalarType dtype;
-  std::vector<int64_t> sizes;
-  std::vector<int64_t> strides;
-  std::vector<int64_t> real_sizes;
   int64_t real_count;
+  c10::SmallVector<int64_t, 2> sizes;
+  c10::SmallVector<int64_t, 2> strides;
+  std::vector<int64_t> real_sizes;
 };
 
 struct Parameter {
   Parameter(std::string name, const at::Tensor& tensor)
-      : name(std::move(name)), tensor(tensor), signature(tensor) {}
+      : tensor(tensor), signature(tensor), name(std::move(name)) {}
 
   at::Tensor& grad() { return tensor.mutable_grad(); }
 
-  std::string name;
   at::Tensor tensor;
-  Signature signature;
   int index = -1;           // Its number on every rank, once they have agreed on one.
   bool is_agreed = false;   // It has an index, and `signature` still describes it.
   bool is_fresh = false;    // Autograd made `.grad`, and may share its memory with other tensors.
   bool is_hoarded = false;  // The user keeps old gradients of it, which must not pin buckets.
+  Signature signature;
+  std::string name;
 };
+
+// For a loop over parameters, whose time goes in cache misses: starts loading those to come.
+inline void prefetch_ahead(const std::vector<Parameter*>& parameters, size_t at) {
+  constexpr size_t kStage = 4;
+  if (at + 3 * kStage >= parameters.size()) return;
+  __builtin_prefetch(parameters[at + 3 * kStage]);
+  const auto* far = reinterpret_cast<const char*>(parameters[at + 2 * kStage]->tensor.unsafeGetTensorImpl());
+  for (size_t offset = 0; offset < sizeof(c10::TensorImpl); offset += 64) __builtin_prefetch(far + offset);
+  const auto* near = reinterpret_cast<const char*>(parameters[at + kStage]->tensor.unsafeGetTensorImpl()->autograd_meta());
+  for (size_t offset = 0; offset < 256; offset += 64) __builtin_prefetch(near + offset);
+}
 
 }  // namespace flexreduce

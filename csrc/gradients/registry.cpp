@@ -61,7 +61,9 @@ void Registry::update(const NamedTensors& parameters) {
 }
 
 void Registry::check_signatures() {
-  for (Parameter* parameter : indexed_) {
+  for (size_t index = 0; index < indexed_.size(); ++index) {
+    prefetch(index);
+    Parameter* const parameter = indexed_[index];
     parameter->is_agreed = parameter->signature.describes(parameter->tensor);
   }
 }

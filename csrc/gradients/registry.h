@@ -28,6 +28,7 @@ class Registry {
   // Every rank must have every rank's strangers, in the same form, or all of them throw.
   void enrol_strangers(Channel& channel);
 
+  void prefetch(size_t index) const { prefetch_ahead(indexed_, index); }
   std::deque<Parameter>& all() { return all_; }
   Parameter& operator[](int index) { return *indexed_[index]; }
   int size() const { return static_cast<int>(indexed_.size()); }

@@ -50,6 +50,7 @@ class Shipment final : public Cargo {
     at::Tensor sent;  // The `.grad` that was launched.
     int64_t sent_version = 0;
     bool is_aside = false;  // `.grad` was cleared, so that a late gradient does not touch `sent`.
+    bool lives_in_slot = false;
     bool is_published = false;
     at::Tensor rest;  // What `.grad` holds beyond `sent`, as of the close.
   };

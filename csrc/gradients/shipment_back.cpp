@@ -52,6 +52,11 @@ std::optional<std::string> Shipment::account(Summary& summary) {
   };
   summary.set_if(Summary::kStrangers, !is_shadow_ && registry_.has_strangers());
   for (int index = 0; index < registry_.size() && !is_shadow_; ++index) {
+    registry_.prefetch(index);
+    if (const size_t ahead = index + 8; ahead < entries_.size()) {
+      __builtin_prefetch(entries_[ahead].sent.unsafeGetTensorImpl());
+      __builtin_prefetch(&entries_[ahead].sent.unsafeGetTensorImpl()->version_counter());
+    }
     Parameter& parameter = registry_[index];
     Entry& entry = entries_[index];
     if (entry.is_published || !parameter.is_agreed) continue;
@@ -102,7 +107,7 @@ void Shipment::publish_bucket(int bucket, const Bits& sent) {
     check_can_receive(parameter);
     Entry& entry = entries_[index];
     const Slot& slot = layout().slot(index);
-    if (buffer.holds(slot, entry.sent)) {
+    if (entry.lives_in_slot) {
       if (entry.is_aside) parameter.grad() = entry.sent;
     } else if (!entry.sent.defined() && can_live_in_slot(parameter, {})) {
       parameter.grad() = buffer.lease(slot, parameter.signature);

@@ -94,7 +94,8 @@ void Shipment::settle_in_slot(Buffer& buffer, const Write& write) {
   Parameter& parameter = registry_[write.index];
   const Slot& slot = layout().slot(write.index);
   const at::Tensor& gradient = write.gradient;
-  if (parameter.is_fresh && !gradient.requires_grad() && !gradient.is_view()) {
+  if (parameter.is_fresh && !gradient.unsafeGetTensorImpl()->version_counter().unique() &&
+      !gradient.requires_grad() && !gradient.is_view()) {
     // It may share a counter with other gradients, whose changes would then look like its own.
     gradient.unsafeGetTensorImpl()->set_version_counter(c10::VariableVersion(0));
   }
@@ -145,6 +146,7 @@ void Shipment::launch(int bucket, const Bits& plan) {
     settle_in_slot(packing.buffer, write);
     Entry& entry = entries_[write.index];
     entry.sent = registry_[write.index].grad();
+    entry.lives_in_slot = packing.buffer.holds(layout().slot(write.index), entry.sent);
     entry.sent_version = entry.sent._version();
   }
 }

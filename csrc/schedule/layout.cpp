@@ -25,7 +25,8 @@ void Layout::append(const std::vector<int>& order, const std::vector<Item>& item
     if (at == tail) filling.clear();
     const auto found = filling.find(item.kind);
     // A bucket closes before the item that would overfill it, unless it would be nearly empty.
-    const auto has_room = [&item](const Draft& draft) {
+    const auto has_room = [&](const Draft& draft) {
+      if (draft.parameters.size() >= sizes.most_slots) return false;
       return draft.bytes + item.bytes() <= draft.capacity || draft.bytes < draft.capacity / 16;
     };
     if (found == filling.end() || !has_room(drafts[found->second])) {
@@ -66,6 +67,25 @@ bool Layout::groups_like(const Layout& other) const {
   slotted_.for_each(
       [&](int parameter) { same = same && bucket_of(parameter) == other.bucket_of(parameter); });
   return same;
+}
+
+double Layout::delay(const std::vector<int>& arrivals) const {
+  std::vector<double> bytes(buckets_.size()), ready_at(buckets_.size());
+  double now = 0, waited = 0;  // Time is counted in the bytes that have arrived.
+  for (int parameter : arrivals) {
+    const int bucket = bucket_of(parameter);
+    if (bucket < 0) continue;
+    const auto size = static_cast<double>(slots_[parameter].count * buckets_[bucket].element_bytes);
+    ready_at[bucket] = now += size;
+    bytes[bucket] += size;
+    waited -= size * now;
+  }
+  double launched_at = 0;
+  for (size_t bucket = 0; bucket < buckets_.size(); ++bucket) {
+    launched_at = std::max(launched_at, ready_at[bucket]);
+    waited += bytes[bucket] * launched_at;
+  }
+  return now > 0 ? waited / (now * now) : 0;
 }
 
 Bits Layout::bridge(const Bits& wanted, int64_t gap_bytes) const {

@@ -21,6 +21,7 @@ struct Item {
 struct BucketSizes {
   std::vector<int64_t> capacities;  // In bytes, by position. The final one repeats.
   int64_t last = 0;                 // Nothing hides the last bucket, so it is kept this small.
+  size_t most_slots = SIZE_MAX;
   int alignment = 1;                // Of slots, in bytes.
 };
 
@@ -53,6 +54,8 @@ class Layout {
   const Slot& slot(int parameter) const { return slots_[parameter]; }
   int bucket_of(int parameter) const { return slotted_[parameter] ? slots_[parameter].bucket : -1; }
   bool groups_like(const Layout& other) const;
+  // How long the average byte of these arrivals waits for its launch, as a share of the backward.
+  double delay(const std::vector<int>& arrivals) const;
 
   // `wanted`, plus the slots in gaps that are cheaper to send than to start a collective after.
   Bits bridge(const Bits& wanted, int64_t gap_bytes) const;

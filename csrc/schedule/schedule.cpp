@@ -7,6 +7,8 @@ namespace {
 
 constexpr int kMostEqualRoundsNeeded = 64;
 constexpr int kBucketsPerGap = 64;
+constexpr int kRoundsPerReview = 7;  // Prime, so that it does not beat with an alternating graph.
+constexpr double kWorthwhileDelay = 0.05;
 
 std::vector<int> only(const std::vector<int>& order, const Bits& kept) {
   std::vector<int> result;
@@ -56,10 +58,13 @@ Bits Schedule::plan_for(const Bits& wanted) const {
 bool Schedule::observe_arrivals(const std::vector<int>& arrivals) {
   if (policy_.is_fixed && completed_rounds_ > 0) return false;
   arrival_order_.observe(arrivals);
-  // Asking after rounds 1, 2, 4, 8 and so on bounds the cost where no order is right.
-  const int64_t round = completed_rounds_ + 1;
-  return (round & (round - 1)) == 0 &&
-         !lay_out(arrival_order_.parameters(), layout_.slotted()).groups_like(layout_);
+  if (completed_rounds_ < next_reorder_round_) return false;
+  // The first guess is put right in full. After that a new layout must earn its new buffers.
+  if (completed_rounds_ > 0 && layout_.delay(arrivals) < kWorthwhileDelay) return false;
+  if (completed_rounds_ > kRoundsPerReview && completed_rounds_ % kRoundsPerReview) return false;
+  const Layout proposed = lay_out(arrival_order_.parameters(), layout_.slotted());
+  if (completed_rounds_ == 0) return !proposed.groups_like(layout_);
+  return layout_.delay(arrivals) - proposed.delay(arrivals) >= kWorthwhileDelay;
 }
 
 void Schedule::learn(const Summary& merged, const Bits& dense, bool proposed_order,
@@ -85,6 +90,10 @@ void Schedule::learn(const Summary& merged, const Bits& dense, bool proposed_ord
       adopt(std::move(grown));
     }
   } else if (merged.has(Summary::kReorder) || homeless.any()) {
+    if (merged.has(Summary::kReorder)) {  // Backing off bounds the cost where no order is right.
+      next_reorder_round_ = completed_rounds_ + reorder_pause_;
+      reorder_pause_ *= 4;
+    }
     std::optional<Bytes> proposal;
     if (proposed_order || !merged.has(Summary::kReorder)) {
       proposal = to_bytes(arrival_order_.parameters());

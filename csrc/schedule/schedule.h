@@ -59,6 +59,8 @@ class Schedule {
   bool has_seen_foreign_ = false;
   bool graphs_have_differed_ = false;
 
+  int64_t next_reorder_round_ = 0;
+  int64_t reorder_pause_ = 1;
   Bits last_dense_;
   int equal_rounds_ = 0;
   int equal_rounds_needed_ = 2;

@@ -43,7 +43,14 @@ std::shared_ptr<char> Arena::allocate(int64_t bytes) {
     if (errno != EINTR) return nullptr;
   }
   blocks_[offset] = bytes;
+  prefault(at(offset), bytes);
   return {at(offset), [self = shared_from_this(), offset](char*) { self->release(offset); }};
+}
+
+void Arena::prefault(char* start, int64_t bytes) const {
+  constexpr int kPopulateWrite = 23;  // MADV_POPULATE_WRITE. Before Linux 5.14 it fails harmlessly.
+  const int64_t skew = offset_of(start) % sysconf(_SC_PAGESIZE);
+  if (bytes > 0) madvise(start - skew, bytes + skew, kPopulateWrite);
 }
 
 void Arena::release(int64_t offset) {

@@ -22,6 +22,9 @@ class Arena : public std::enable_shared_from_this<Arena> {
   // The first block is at the start of the region.
   std::shared_ptr<char> allocate(int64_t bytes);
 
+  // Maps allocated pages in one go. Otherwise each faults in the first step that uses it.
+  void prefault(char* start, int64_t bytes) const;
+
   char* at(int64_t offset) const { return base_ + offset; }
   int64_t offset_of(const char* address) const { return address - base_; }
   char* region(int rank) const { return base_ + rank * region_bytes_; }

@@ -8,19 +8,25 @@ constexpr int64_t kMiB = 1 << 20;
 }  // namespace
 
 Policy Route::policy(std::vector<int64_t> capacities, bool is_all_cpu) const {
-  if (capacities.empty()) {
-    if (shared) {
-      capacities = {kMiB};  // A bucket is packed while its gradients are still in cache.
-    } else if (is_all_cpu && !hook) {
-      capacities = {kMiB, 4 * kMiB};
-    } else {
-      capacities = {kMiB, 25 * kMiB};  // DDP's sizes, which NCCL and hooks are tuned for.
-    }
+  Policy policy;
+  BucketSizes& sizes = policy.sizes;
+  if (!capacities.empty()) {
+    sizes.capacities = std::move(capacities);
+  } else if (shared) {
+    // A bucket is packed while its gradients, and the tensors that hold them, are still in cache.
+    sizes.capacities = {kMiB};
+    sizes.most_slots = 32;
+  } else if (is_all_cpu && !hook) {
+    sizes.capacities = {kMiB, 4 * kMiB};
+  } else {
+    sizes.capacities = {kMiB, 25 * kMiB};  // DDP's sizes, which NCCL and hooks are tuned for.
   }
+  policy.skips_missing = shared != nullptr;
+  policy.is_fixed = hook != nullptr;
   // A hook sees the buckets, and expects gradients back to back in the sizes that were asked for.
-  if (hook) return {{capacities, 0, 1}, /*skips_missing=*/false, /*is_fixed=*/true};
-  const int64_t last = shared ? 0 : std::min(kMiB, capacities.back());
-  return {{capacities, last, 16}, /*skips_missing=*/shared != nullptr, /*is_fixed=*/false};
+  if (!hook) sizes.alignment = 16;
+  if (!hook && !shared) sizes.last = std::min(kMiB, sizes.capacities.back());
+  return policy;
 }
 
 }  // namespace flexreduce

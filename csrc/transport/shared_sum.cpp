@@ -148,6 +148,11 @@ void SharedSum::sum_slice(const Offer& offer) {
   for (int rank = 0; rank < world_; ++rank) {
     blocks.push_back(arena_->at(board(rank).blocks[offer.bucket]));
   }
+  if (prefaulted_.size() <= static_cast<size_t>(offer.bucket)) prefaulted_.resize(offer.bucket + 1);
+  if (std::exchange(prefaulted_[offer.bucket], blocks) != blocks) {
+    const int64_t bytes = std::min(slice_end, offer.values + offer.count * width) - slice_start;
+    for (char* block : blocks) arena_->prefault(block + (slice_start - offer.block), bytes);
+  }
   std::vector<Term> terms;
   std::vector<void*> targets(world_);
   for (size_t position = 0; position < offer.slots.size(); ++position) {

@@ -65,6 +65,7 @@ class SharedSum {
   uint32_t summed_ = 0;
   std::deque<Offer> waiting_;
   std::vector<Offer> declined_;
+  std::vector<std::vector<char*>> prefaulted_;  // Every rank's block, by bucket.
 };
 
 }  // namespace flexreduce

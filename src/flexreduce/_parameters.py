@@ -31,12 +31,13 @@ class ParameterScan:
     def __init__(self, root: nn.Module, ignored: Set[str]) -> None:
         self.named: list[tuple[str, torch.Tensor]] = []
         self.dense_trainable: list[int] = []  # Positions in `named`.
-        self._modules: list[nn.Module] = []
+        self._attributes: list[dict[str, object]] = []
         self._left_out: list[tuple[str, nn.Parameter]] = []
         self._kept_alive: list[object] = []  # So that the fingerprint sees no address twice.
         seen: set[int] = set()
         for prefix, module in root.named_modules():
-            self._modules.append(module)
+            self._attributes.append(vars(module))
+            self._kept_alive.append(module)
             is_sparse = isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse
             for key, parameter in module._parameters.items():
                 self._kept_alive.append(parameter)
@@ -50,7 +51,7 @@ class ParameterScan:
                     continue
                 seen.add(id(parameter))
                 self._add(name, parameter, is_sparse)
-        self._fingerprint = load().fingerprint(self._modules)
+        self._fingerprint = load().fingerprint(self._attributes)
         self._refuse_trainable_left_out()
 
     def _add(self, name: str, parameter: nn.Parameter, is_sparse: bool) -> None:
@@ -72,7 +73,7 @@ class ParameterScan:
 
     def is_current(self) -> bool:
         is_thawed = any(parameter.requires_grad for _, parameter in self._left_out)
-        return not is_thawed and load().fingerprint(self._modules) == self._fingerprint
+        return not is_thawed and load().fingerprint(self._attributes) == self._fingerprint
 
 
 def _is_scripted(module: nn.Module) -> bool:
