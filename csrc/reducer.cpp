@@ -227,6 +227,7 @@ void Reducer::expect(const std::vector<int>& awaited, Doubt doubt) {
 }
 
 void Reducer::before_mark(int id) {
+  if (id >= 2) __builtin_prefetch(&registry_.all()[id - 2]);  // Marks mostly come in reverse.
   Parameter& parameter = registry_.all()[id];
   if (open_ && !has_failed_round_ && parameter.index >= 0) {
     open_->shipment.before_accumulating(parameter);

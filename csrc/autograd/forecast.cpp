@@ -45,7 +45,8 @@ void Forecast::survey(Forwards& log, const IdsByTensor& ids) {
   for_each_node([&](Node& node) {
     if (is_accumulator(node)) {
       if (typeid(node) != typeid(AccumulateGrad)) return;
-      const auto found = ids.find(static_cast<AccumulateGrad&>(node).variable.unsafeGetTensorImpl());
+      const auto found =
+          ids.find(static_cast<AccumulateGrad&>(node).variable.unsafeGetTensorImpl());
       if (found == ids.end()) return;
       accumulators.emplace_back(&node, found->second);
       ++states_[found->second].outer_marks;

@@ -49,9 +49,12 @@ inline void prefetch_ahead(const std::vector<Parameter*>& parameters, size_t at)
   constexpr size_t kStage = 4;
   if (at + 3 * kStage >= parameters.size()) return;
   __builtin_prefetch(parameters[at + 3 * kStage]);
-  const auto* far = reinterpret_cast<const char*>(parameters[at + 2 * kStage]->tensor.unsafeGetTensorImpl());
-  for (size_t offset = 0; offset < sizeof(c10::TensorImpl); offset += 64) __builtin_prefetch(far + offset);
-  const auto* near = reinterpret_cast<const char*>(parameters[at + kStage]->tensor.unsafeGetTensorImpl()->autograd_meta());
+  const auto* far =
+      reinterpret_cast<const char*>(parameters[at + 2 * kStage]->tensor.unsafeGetTensorImpl());
+  for (size_t offset = 0; offset < sizeof(c10::TensorImpl); offset += 64)
+    __builtin_prefetch(far + offset);
+  const auto* near = reinterpret_cast<const char*>(
+      parameters[at + kStage]->tensor.unsafeGetTensorImpl()->autograd_meta());
   for (size_t offset = 0; offset < 256; offset += 64) __builtin_prefetch(near + offset);
 }
 

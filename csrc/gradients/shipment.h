@@ -47,8 +47,16 @@ class Shipment final : public Cargo {
 
  private:
   struct Entry {
+    static const void* storage_of(const at::Tensor& tensor) {
+      return tensor.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl();
+    }
+    bool has_changed() const {
+      return sent._version() != sent_version || storage_of(sent) != sent_storage;
+    }
+
     at::Tensor sent;  // The `.grad` that was launched.
     int64_t sent_version = 0;
+    const void* sent_storage = nullptr;
     bool is_aside = false;  // `.grad` was cleared, so that a late gradient does not touch `sent`.
     bool lives_in_slot = false;
     bool is_published = false;

@@ -63,8 +63,7 @@ std::optional<std::string> Shipment::account(Summary& summary) {
     const at::Tensor& gradient = parameter.grad();
     if (entry.sent.defined()) {
       summary.sent.set(index);
-      if (entry.sent._version() != entry.sent_version ||
-          !(entry.is_aside || gradient.is_same(entry.sent))) {
+      if (entry.has_changed() || !(entry.is_aside || gradient.is_same(entry.sent))) {
         complain(parameter,
                  " was changed during backward, after it had been sent. Change it after backward "
                  "returns, or in a hook on that parameter");

@@ -147,6 +147,7 @@ void Shipment::launch(int bucket, const Bits& plan) {
     Entry& entry = entries_[write.index];
     entry.sent = registry_[write.index].grad();
     entry.lives_in_slot = packing.buffer.holds(layout().slot(write.index), entry.sent);
+    entry.sent_storage = Entry::storage_of(entry.sent);
     entry.sent_version = entry.sent._version();
   }
 }

@@ -22,7 +22,7 @@ struct BucketSizes {
   std::vector<int64_t> capacities;  // In bytes, by position. The final one repeats.
   int64_t last = 0;                 // Nothing hides the last bucket, so it is kept this small.
   size_t most_slots = SIZE_MAX;
-  int alignment = 1;                // Of slots, in bytes.
+  int alignment = 1;  // Of slots, in bytes.
 };
 
 struct Slot {
