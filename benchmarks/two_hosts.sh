@@ -5,7 +5,7 @@
 #   benchmarks/two_hosts.sh PYTHON [TORCHRUN OPTIONS] SCRIPT-OR-"-m MODULE" [ARGS]
 #
 # RATE is the link's speed (1gbit; "none" leaves it unshaped), and RANKS_PER_HOST defaults to 1.
-# The ranks find their own end of the link in HOST_INTERFACE.
+# On both hosts the link is called link0.
 set -euo pipefail
 python=${1:?usage: two_hosts.sh PYTHON SCRIPT [ARGS]}
 shift
@@ -36,7 +36,7 @@ done
 
 for node in 0 1; do
   # `ip netns exec` gives the command a mount namespace of its own.
-  GLOO_SOCKET_IFNAME=link0 HOST_INTERFACE=link0 OMP_NUM_THREADS=${OMP_NUM_THREADS:-1} \
+  GLOO_SOCKET_IFNAME=link0 OMP_NUM_THREADS=${OMP_NUM_THREADS:-1} \
     ip netns exec "${hosts[node]}" sh -c 'mount -t tmpfs tmpfs /dev/shm && exec "$@"' sh \
     "$python" -m torch.distributed.run --nnodes 2 --nproc-per-node "${RANKS_PER_HOST:-1}" \
     --node-rank "$node" --master-addr 10.77.0.1 --master-port 29500 "$@" &

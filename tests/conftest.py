@@ -4,9 +4,13 @@ import pytest
 import torch
 import torch._dynamo  # DDP imports it lazily: pay once, before any rank is forked.
 
+from flexreduce._build import load
+
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 torch.set_num_threads(1)  # Thread pools do not survive a fork.
+load()
+pytest.register_assert_rewrite("support")
 
 
 @pytest.fixture(params=["shared_memory", "process_group"])

@@ -48,7 +48,11 @@ void aten_pack(c10::Device device, c10::ScalarType from, c10::ScalarType to, dou
     sources = at::_foreach_mul(sources, scale);
   }
   if (!targets.empty()) at::_foreach_copy_(targets, sources);
-  if (scale != 1 && !in_place.empty()) at::_foreach_mul_(in_place, scale);
+  if (scale != 1 && !in_place.empty()) {
+    // On a CPU the in-place form rounds the scale itself to a half type.
+    if (device.is_cpu()) return at::_foreach_copy_(in_place, at::_foreach_mul(in_place, scale));
+    at::_foreach_mul_(in_place, scale);
+  }
 }
 
 }  // namespace flexreduce

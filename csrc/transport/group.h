@@ -22,6 +22,8 @@ class Group {
   // Tensors on a device that the group has no backend for travel through `home`.
   Group(GroupPtr group, c10::Device home, Vigil& vigil);
 
+  int size() const { return group_->getSize(); }
+
   // Starts an in-place sum, ordered after the work on the tensor's current stream.
   void start_sum(const at::Tensor& tensor);
   // Orders the current streams after every sum that was started. Only CPU sums block the host.

@@ -17,7 +17,8 @@ Policy Route::policy(std::vector<int64_t> capacities, bool is_all_cpu) const {
     sizes.capacities = {kMiB};
     sizes.most_slots = 32;
   } else if (is_all_cpu && !hook) {
-    sizes.capacities = {kMiB, 4 * kMiB};
+    // Small buckets keep a slow link busy, but a ring sends each in as many pieces as it has ranks.
+    sizes.capacities = {kMiB, std::clamp(group.size() * kMiB / 2, kMiB, 25 * kMiB)};
   } else {
     sizes.capacities = {kMiB, 25 * kMiB};  // DDP's sizes, which NCCL and hooks are tuned for.
   }
