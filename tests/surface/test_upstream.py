@@ -1,0 +1,20 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+HERE = Path(__file__).parent
+
+
+@pytest.mark.skipif(not torch.__version__.startswith("2.13"), reason="the list is of torch 2.13")
+def test_torchs_own_behavioural_tests_pass():
+    done = subprocess.run(
+        [sys.executable, HERE / "upstream.py", "-v", "--only", f"@{HERE / 'behavioural.txt'}"],
+        env={**os.environ, "DDP_CLASS": "flexreduce:FlexDDP"},
+        capture_output=True,
+        text=True,
+    )
+    assert "55/55 upstream tests pass" in done.stdout, done.stdout + done.stderr
