@@ -119,7 +119,15 @@ void Observer::end_forward(bool synchronises, const std::vector<at::Tensor>& out
 void Observer::hook_output(const at::Tensor& output, const std::shared_ptr<Forward>& forward) {
   if (!output.requires_grad() || ids_.count(output.unsafeGetTensorImpl())) return;
   if (const auto& node = output.grad_fn()) {
-    add_pre_hook(*node, as_hook([forward](Observer& self) { self.enter_task(forward.get()); }));
+    const auto enter = as_hook([forward](Observer& self) { self.enter_task(forward.get()); });
+    add_pre_hook(*node, [enter, forward, weak = weak_from_this()] {
+      if (weak.expired() && std::exchange(forward->standing, Forward::kSpent) != Forward::kSpent) {
+        TORCH_WARN(
+            "flexreduce: a wrapper was deleted between its forward and this backward, so the "
+            "gradients are not averaged. Keep a reference to the FlexDDP object");
+      }
+      enter();
+    });
     return;
   }
   NodePtr node = torch::autograd::impl::grad_accumulator(output);

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from flexreduce import _power_sgd
 from flexreduce._build import load
 from flexreduce._connect import connect
 from flexreduce._options import Options, wants_shared_memory
@@ -119,7 +120,7 @@ class Reducer:
             self.core.end_forward(synchronises, outputs)
 
     def set_comm_hook(self, state: object, hook: Callable[..., Any]) -> None:
-        self.core.set_comm_hook(state, hook)
+        self.core.set_comm_hook(state, _power_sgd.guard(state, hook))
         self._has_hook = True
 
     def stats(self) -> Stats:

@@ -47,6 +47,8 @@ class _Signer(threading.Thread):
     def run(self) -> None:
         lengths: deque[int] = deque(maxlen=_BEATS_TO_ANSWER + 1)
         with suppress(RuntimeError):  # The store is gone, which `answered_at` will show.
+            # A FileStore drops an append that equals all that the key holds.
+            self._store.append(self._key, " ")
             while time.monotonic() < self.needed_until:
                 self._store.append(self._key, f"{self._rank} ")
                 if self.reads_list:

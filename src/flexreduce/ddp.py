@@ -114,7 +114,10 @@ class FlexDDP(DistributedDataParallel):
 
     def register_comm_hook(self, state: object, hook: Callable[..., Any]) -> None:
         """As in DDP. The hook runs once for each bucket in each round, in order of index."""
-        self._check_comm_hook(hook)
+        # DDP's check wants NCCL for the bf16 hooks, but Gloo sums that type too.
+        is_bf16 = getattr(hook, "__name__", "").startswith("bf16_compress")
+        if not (is_bf16 and self.device.type == "cpu"):
+            self._check_comm_hook(hook)
         self.reducer.set_comm_hook(state, hook)
         self.logger._set_comm_hook_name(hook.__qualname__)
         self._comm_hooks.append((hook, state))

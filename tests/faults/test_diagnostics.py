@@ -6,7 +6,7 @@ from contextlib import redirect_stdout
 import pytest
 import torch
 
-from flexreduce import SyncError
+from flexreduce import FlexDDP, SyncError
 from support import cases
 from support.cases import batch, mse
 from support.faults import our_warnings
@@ -39,7 +39,7 @@ def test_a_backward_that_bypasses_the_wrapper_warns_once():
         subject = Subject(rank, world)
         with our_warnings() as quiet:
             subject.check_steps(3, cases.accumulate.step)
-            subject.check_steps(3, cases.input_gradient.step)
+            subject.check_steps(3, cases.gradient_penalty.step)
         with our_warnings() as texts:
             for _ in range(3 * rank):
                 mse(subject.raw(batch())).backward()
@@ -48,6 +48,16 @@ def test_a_backward_that_bypasses_the_wrapper_warns_once():
 
     nothing, (text,) = run_ranks(body)
     assert not nothing and "rank 1" in text and "sync_gradients()" in text
+
+
+def test_a_wrapper_that_is_deleted_before_backward_warns():
+    def body(rank, world):
+        with our_warnings() as texts:
+            mse(FlexDDP(cases.Net())(batch())).backward()
+        return texts
+
+    for (text,) in run_ranks(body):
+        assert "not averaged" in text
 
 
 def test_the_report_says_what_each_module_did(transport):

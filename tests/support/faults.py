@@ -12,10 +12,13 @@ from support.cases import Net, batch, mse
 def step_that_calls(action, on_rank=1):
     """Halfway through that rank's backward, when its first buckets have left."""
 
+    def hook(_):
+        action()
+
     def step_of(model, raw, rank, step):
         def run(layer, x):
             if rank == on_rank and layer is raw.layers[1]:
-                x.register_hook(lambda _: action())
+                x.register_hook(hook)
             return layer(x)
 
         mse(model(batch(), run=run)).backward()

@@ -57,7 +57,8 @@ def checkpoints_nested_past_the_engine_limit(model, raw, rank, step):
         x = net.layers[depth % DEPTH](x)
         return reentrant(partial(nest, net, depth - 1), x) if depth else x
 
-    mse(model(batch(), lambda net, x: nest(net, 64, net.stem(x)))).backward()
+    depth = 64 if step == 3 else 2  # The cost grows with the square of the depth.
+    mse(model(batch(), lambda net, x: nest(net, depth, net.stem(x)))).backward()
 
 
 @case(Net)

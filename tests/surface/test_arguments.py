@@ -97,7 +97,8 @@ def test_ignored_parameters_stay_local():
         raw = nn.Sequential(nn.Linear(8, 2 + rank), nn.Linear(2 + rank, 8), nn.Linear(8, 8))
         ignored = ["0.weight", "0.bias", "1.weight", "1.bias"]
         DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(raw, ignored)
-        FlexDDP(raw)(batch()).square().sum().backward()
+        model = FlexDDP(raw)
+        model(batch()).square().sum().backward()
         return raw[1].bias.grad.tolist(), raw[2].bias.grad.tolist()
 
     (local, shared), (other_local, other_shared) = run_ranks(body)

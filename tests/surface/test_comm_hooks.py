@@ -49,9 +49,10 @@ def power_state(rank_of_approximation):
 
 
 @pytest.mark.parametrize("case", [cases.layerdrop, cases.reentrant_layerdrop])
-def test_power_sgd_runs_on_a_changing_graph(case):
+@pytest.mark.parametrize("bucket_cap_mb", [0.001, 1])
+def test_power_sgd_runs_on_a_changing_graph(case, bucket_cap_mb):
     def body(rank, world):
-        subject, state = Subject(rank, world, bucket_cap_mb=1), power_state(2)
+        subject, state = Subject(rank, world, bucket_cap_mb=bucket_cap_mb), power_state(2)
         subject.model.register_comm_hook(state, power_sgd.powerSGD_hook)
         for step in range(8):
             subject.raw.zero_grad()
@@ -59,6 +60,7 @@ def test_power_sgd_runs_on_a_changing_graph(case):
             subject.run(case.step, step)
             for name, parameter in subject.raw.named_parameters():
                 assert (parameter.grad is not None) == (name in expected)
+                assert name not in expected or parameter.grad.isfinite().all()
             weight = subject.raw.heads[0].weight.grad
             assert (torch.linalg.matrix_rank(weight) == 2) == (step >= 2)
         return state.iter, [p.grad is None or p.grad.tolist() for p in subject.raw.parameters()]

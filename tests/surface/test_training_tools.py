@@ -87,12 +87,17 @@ def test_compile_is_exact_on_a_changing_graph(is_outside, backend, monkeypatch):
     run_ranks(body, timeout=400, deadline=400)
 
 
+class Wide(nn.Sequential):
+    def forward(self, x):  # Dynamo skips a model whose code is all torch's.
+        return super().forward(x).tanh()
+
+
 @pytest.mark.parametrize("is_outside", [True, False])
 def test_dynamo_splits_at_buckets_as_under_ddp(is_outside):
     def graphs(wrapper):
         torch._dynamo.reset()
         counter = CompileCounterWithBackend("aot_eager")
-        raw = nn.Sequential(*(nn.Linear(512, 512) for _ in range(4)))
+        raw = Wide(*(nn.Linear(512, 512) for _ in range(4)))
         if is_outside:
             model = torch.compile(wrapper(raw, bucket_cap_mb=1), backend=counter)
         else:

@@ -1,0 +1,41 @@
+import pytest
+import transformers
+
+from support.launch import ROOT, torchrun
+
+EXAMPLES = ROOT / "examples"
+
+
+@pytest.mark.parametrize("script", sorted(EXAMPLES.glob("with_*.py")), ids=lambda path: path.stem)
+def test_a_frameworks_example_trains(script, tmp_path):
+    assert torchrun(script, cwd=tmp_path).count("kept the replicas identical") == 2
+
+
+def test_run_reaches_lightning_which_binds_ddp_at_import(tmp_path):
+    source = (EXAMPLES / "with_lightning.py").read_text()
+    (script := tmp_path / "native.py").write_text(source.replace("FlexDDPStrategy()", '"ddp"'))
+    output = torchrun("-m", "flexreduce", "run", script, cwd=tmp_path)
+    assert output.count("kept the replicas identical") == 2
+
+
+@pytest.fixture
+def tiny_gpt2(tmp_path):
+    """Random weights and a byte vocabulary, so that nothing is downloaded."""
+    from tokenizers.pre_tokenizers import ByteLevel
+
+    vocabulary = {symbol: at for at, symbol in enumerate(sorted(ByteLevel.alphabet()))}
+    transformers.GPT2Tokenizer(vocabulary, merges=[]).save_pretrained(tmp_path)
+    config = transformers.GPT2Config(vocab_size=260, n_embd=16, n_layer=4, n_head=2)
+    transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path)
+    return [EXAMPLES / "finetune.py", "--model", tmp_path, "--steps", 12, "--lr", 0.01]
+
+
+def test_the_demo_learns(tiny_gpt2):
+    output = torchrun(*tiny_gpt2)
+    before, _, after = output.split("Held-out loss: ")[1].split()[:3]
+    assert float(after) < float(before) - 0.5 and "The replicas are identical" in output
+
+
+def test_the_demo_shows_native_ddps_error(tiny_gpt2):
+    output = torchrun(*tiny_gpt2, "--wrapper", "ddp", succeeds=False)
+    assert "Expected to mark a variable ready only once" in output

@@ -1,0 +1,38 @@
+"""Checks the gradients that a framework's own loop produces."""
+
+import copy
+import os
+
+import torch
+import torch.distributed as dist
+
+from support.oracle import assert_gradients
+
+
+def pose_as_torchrun(rank, world):
+    """Frameworks take up a group that exists, but read these to learn that there is one."""
+    for name in ("RANK", "LOCAL_RANK"):
+        os.environ[name] = str(rank)
+    for name in ("WORLD_SIZE", "LOCAL_WORLD_SIZE"):
+        os.environ[name] = str(world)
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="1", GROUP_RANK="0")
+    os.environ["TORCHELASTIC_RUN_ID"] = "test"
+    torch.set_default_dtype(torch.float64)
+
+
+def assert_mean_of_local(raw, twin, tolerance=None):
+    """`twin` has this rank's gradients, from a copy that no wrapper has seen."""
+    mine = {name: p.grad for name, p in twin.named_parameters() if p.grad is not None}
+    dist.all_gather_object(everyones := [None] * dist.get_world_size(), mine)
+    expected = {
+        name: sum(each[name] for each in everyones if name in each) / len(everyones)
+        for name in set().union(*everyones)
+    }
+    assert expected
+    assert_gradients(raw, expected, tolerance)
+
+
+def clean_copy(module):
+    twin = copy.deepcopy(module)
+    twin.zero_grad()
+    return twin
