@@ -39,7 +39,8 @@ for node in 0 1; do
   GLOO_SOCKET_IFNAME=link0 OMP_NUM_THREADS=${OMP_NUM_THREADS:-1} \
     ip netns exec "${hosts[node]}" sh -c 'mount -t tmpfs tmpfs /dev/shm && exec "$@"' sh \
     "$python" -m torch.distributed.run --nnodes 2 --nproc-per-node "${RANKS_PER_HOST:-1}" \
-    --node-rank "$node" --master-addr 10.77.0.1 --master-port 29500 "$@" &
+    --node-rank "$node" --master-addr 10.77.0.1 --master-port 29500 \
+    --local-addr "10.77.0.$((node + 1))" --rdzv-conf "is_host=$((1 - node))" "$@" &
   launchers+=($!)
 done
 status=0

@@ -25,5 +25,5 @@ for _ in range(10):
     model(torch.randn(4, 8)).square().mean().backward()
     optimizer.step()
     optimizer.zero_grad()
-print("Trained with", type(model).__name__)
+print(f"Trained with {type(model).__name__}")
 dist.destroy_process_group()

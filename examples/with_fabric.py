@@ -8,6 +8,7 @@ from lightning import Fabric
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from flexreduce import FlexDDP
 from flexreduce.integrations.lightning import FlexDDPFabricStrategy
 
 
@@ -34,5 +35,6 @@ for step in range(10):
     optimizer.step()
     optimizer.zero_grad()
 
-model.check_replicas()  # Fabric passes the call on to the wrapper.
+wrapper = next(module for module in model.modules() if isinstance(module, FlexDDP))
+wrapper.check_replicas()
 print("FlexDDP kept the replicas identical")

@@ -52,7 +52,7 @@ class Gan(lightning.LightningModule):
 
     def training_step(self, real):
         for optimizer, loss_of in zip(self.optimizers(), [generator_loss, critic_loss], strict=True):
-            with optimizer.toggled_model():
+            with optimizer.toggle_model():
                 self.zero_grad()
                 loss_of(twin := clean_copy(self.gan), real).backward()
                 self.manual_backward(loss_of(self.gan, real))
@@ -111,6 +111,6 @@ def test_fabric_accumulates_on_a_changing_graph():
                 assert_mean_of_local(raw, twin)
                 raw.zero_grad()
                 twin.zero_grad()
-        return model.stats().rounds
+        return next(m for m in model.modules() if isinstance(m, FlexDDP)).stats().rounds
 
     assert run_ranks(body) == [6, 6]

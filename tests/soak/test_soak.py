@@ -1,0 +1,58 @@
+import gc
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+from support import cases
+from support.oracle import Subject
+from support.ranks import run_ranks
+
+pytestmark = pytest.mark.usefixtures("transport")
+
+
+def resources():
+    gc.collect()
+    mappings = Path("/proc/self/maps").read_text()
+    return {
+        "threads": len(os.listdir("/proc/self/task")),
+        "descriptors": len(os.listdir("/proc/self/fd")),
+        "shared mappings": mappings.count("/dev/shm"),
+    }
+
+
+def resident_megabytes():
+    gc.collect()
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE") / 1e6
+
+
+def test_wrapping_and_deleting_leaks_nothing():
+    def body(rank, world):
+        def after_cycles(count):
+            for _ in range(count):
+                Subject(rank, world).check_steps(2, cases.reentrant_layerdrop.step)
+            return resources()
+
+        assert after_cycles(2) == after_cycles(100)
+
+    run_ranks(body)
+
+
+@pytest.mark.soak
+def test_memory_is_flat_over_10000_steps_of_changing_graphs():
+    kinds = [cases.reentrant_layerdrop, cases.layerdrop, cases.accumulate, cases.reentrant_nested]
+
+    def body(rank, world):
+        subject = Subject(rank, world)
+        optimizer, sizes = torch.optim.AdamW(subject.raw.parameters(), lr=1e-4), []
+        for step in range(10_001):
+            subject.run(kinds[step % 7 % 4].step, step)
+            optimizer.step()
+            optimizer.zero_grad()
+            if step % 1000 == 0:
+                sizes.append(resident_megabytes())
+        subject.model.check_replicas()
+        assert sizes[-1] - sizes[1] < 1, sizes
+
+    run_ranks(body, deadline=500)
