@@ -22,7 +22,7 @@ class Delivery {
     const bool can_overwrite = own.defined() && own.has_storage() && !own.requires_grad() &&
                                (!parameter.is_fresh || own.storage().use_count() == 1);
     const at::Tensor target = can_overwrite && signature.is_plain(own) ? own : signature.empty();
-    if (can_overwrite) Streams::protect(own);
+    if (can_overwrite) Streams::protect(own);  // It was allocated on the stream that made it.
     if (can_overwrite && !target.is_same(own)) detours_.emplace_back(target, own);
     dtype_ = signature.real_dtype();
     spans_.push_back({static_cast<const char*>(flat_.const_data_ptr()) + offset * flat_.itemsize(),
@@ -72,6 +72,7 @@ std::optional<std::string> Shipment::account(Summary& summary) {
     }
     if (!gradient.defined()) continue;
     entry.rest = gradient;
+    Streams::protect(gradient);  // The repair reads it on this stream, and then frees it.
     (gradient.is_sparse() ? summary.sparse : summary.leftover).set(index);
     if (route_.hook && !gradient.is_sparse() && layout().slotted()[index]) {
       complain(parameter,
@@ -96,7 +97,6 @@ void Shipment::publish_bucket(int bucket, const Bits& sent) {
   const std::vector<int>& indices = layout().buckets()[bucket].parameters;
   if (std::none_of(indices.begin(), indices.end(), [&](int index) { return sent[index]; })) return;
   Buffer& buffer = buffers_[bucket];
-  Streams::protect(buffer.flat());  // The optimizer will read it on this stream.
   Delivery delivery(buffer.flat());
   for (int index : indices) {
     if (!sent[index]) continue;
@@ -145,7 +145,6 @@ void Shipment::repair(const Bits& dense, const Bits& sparse) {
     const Signature& signature = parameter.signature;
     check_can_receive(parameter);
     const at::Tensor mine = std::move(entries_[index].rest);
-    if (mine.defined()) Streams::protect(mine);
     const at::Tensor mean = sum_sparse(mine, scale_, signature.sizes,
                                        c10::TensorOptions(signature.dtype).device(signature.device),
                                        *channel_, route_.group);
@@ -168,10 +167,7 @@ void Shipment::repair_dense(const std::vector<int>& indices) {
     check_can_receive(registry_[index]);
     const Signature& signature = registry_[index].signature;
     const at::Tensor& rest = entries_[index].rest;
-    if (rest.defined()) {
-      Streams::protect(rest);
-      sources.push_back(signature.plain(rest));
-    }
+    if (rest.defined()) sources.push_back(signature.plain(rest));
     spans.push_back(
         {rest.defined() ? sources.back().const_data_ptr() : nullptr, target, signature.real_count});
     target += signature.real_count * flat.itemsize();
@@ -205,7 +201,6 @@ void Shipment::keep_leftovers() {
   for (size_t index = 0; index < entries_.size(); ++index) {
     const Entry& entry = entries_[index];
     if (!entry.is_published || !entry.rest.defined()) continue;
-    Streams::protect(entry.rest);
     if (registry_[index].grad().defined()) registry_[index].grad().add_(entry.rest);
   }
   streams_.hand_back();

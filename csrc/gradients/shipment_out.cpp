@@ -73,7 +73,7 @@ Shipment::Packing Shipment::prepare(int bucket, const std::vector<Write>& writes
   streams_.join(first.device);
   Packing packing{
       buffers_.writable(bucket, writes, route_.shared.get()), first.real_dtype(), {}, {}};
-  Streams::protect(packing.buffer.flat());
+  if (!first.device.is_cpu()) written_.push_back(packing.buffer.flat());
   packing.spans.reserve(writes.size());
   for (const Write& write : writes) {
     const Slot& slot = layout().slot(write.index);
@@ -202,6 +202,8 @@ void Shipment::finish_sending() {
   // The caller's stream follows the late gradients and the packs, then the collectives.
   streams_.join_all();
   route_.group.finish_sums();
+  // A bucket may have been allocated on another stream, and a new layout frees it.
+  for (const at::Tensor& flat : written_) Streams::protect(flat);
   for (const auto& [future, flat] : hook_calls_) {
     route_.group.await(future);
     const at::Tensor result = route_.hook->parseHookResult(future->value());

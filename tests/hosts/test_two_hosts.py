@@ -18,7 +18,8 @@ JOB = Path(__file__).with_name("job.py")
 
 def on_two_hosts(*arguments, **how):
     script = ROOT / "benchmarks/two_hosts.sh"
-    environment = {"RANKS_PER_HOST": "2", "RATE": "none"}
+    # With a shared store, Gloo finds the dead workers' addresses there after a restart.
+    environment = {"RANKS_PER_HOST": "2", "RATE": "none", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
     return run(script, sys.executable, *arguments, env=environment, **how)
 
 

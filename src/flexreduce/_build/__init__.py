@@ -73,11 +73,6 @@ def _say(message: str) -> None:
     sys.stderr.flush()
 
 
-def find_build(root: Path | None = None) -> Path | None:
-    """The build that `load` would use, or None if it would compile."""
-    return _find(_stamp(find_units(root or source_root())), toolchain.find_compiler())
-
-
 def build(root: Path | None = None) -> Path:
     """Returns the extension's file, compiling it first if need be. Raises `BuildError`."""
     toolchain.check_supported()

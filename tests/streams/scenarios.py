@@ -1,0 +1,109 @@
+"""Each runs in two ranks on the test device, and fails on a wrong gradient or a missing wait."""
+
+import pytest
+import torch
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+
+from flexreduce import PeerBackwardError
+from streams.rig import DEPTH, Rig, on_stream
+
+SIDE_STREAMS = (1, 2, 3, 1, 2, 3)
+
+
+def dense(model, raw, rank, step):
+    model().backward()
+
+
+def changing(model, raw, rank, step):
+    path = [0, *torch.randint(DEPTH, (4,)).tolist()]
+    model(path, checkpointed=[2, 3]).backward()
+
+
+@torch.enable_grad()
+def add_late_gradient(stack):
+    last = stack.layers[-1].weight
+    stack.run_layer(DEPTH - 1, torch.ones(2, 8, dtype=last.dtype, device=last.device)).sum().backward()
+
+
+def late(model, raw, rank, step):
+    model(in_backward=add_late_gradient).backward()
+
+
+def one_stream(rank, world):
+    rig = Rig(rank, world)
+    for step_of in (dense, changing, late):
+        rig.check_steps(step_of)
+    assert rig.model.stats().kernels == "aten"
+
+
+def side_streams(rank, world):
+    rig = Rig(rank, world, SIDE_STREAMS)
+    for step_of in (dense, changing, late):
+        rig.check_steps(step_of)
+    assert rig.model.stats().last.bytes_repaired > 0
+
+
+def late_gradient_in_the_first_round(rank, world):
+    Rig(rank, world, SIDE_STREAMS).check_steps(late, 2)
+
+
+def gradients_kept_apart(rank, world):
+    Rig(rank, world, SIDE_STREAMS, gradient_as_bucket_view=False).check_steps(dense)
+
+
+def narrow_wire(rank, world):
+    rig = Rig(rank, world, SIDE_STREAMS, reduce_dtype=torch.bfloat16)
+    rig.check_steps(late, tolerance=0.02)
+
+
+def new_layout(rank, world):
+    rig = Rig(rank, world)
+    with on_stream(4, joins_back=False):
+        rig.model()
+    rig.sim.follow(0, 4)
+    rig.check_steps(lambda model, *_: model([0, 5, 1, 4, 2, 3]).backward())
+
+
+def comm_hook(rank, world):
+    rig = Rig(rank, world, SIDE_STREAMS)
+    rig.model.register_comm_hook(rig.model.process_group, allreduce_hook)
+    rig.check_steps(dense)
+
+
+def failed_backward(rank, world):
+    def late_then_failing(stack):
+        add_late_gradient(stack)
+        if rank == 1:
+            raise torch.OutOfMemoryError("scripted")
+
+    rig = Rig(rank, world, SIDE_STREAMS)
+    rig.check_steps(dense, 3)
+    loss = rig.model(in_backward=late_then_failing)
+    with pytest.raises((PeerBackwardError, torch.OutOfMemoryError)), on_stream(4):
+        loss.backward()
+    rig.model._check_reducer_finalized()
+    rig.gradients()
+    rig.check_order()
+    rig.raw.zero_grad()
+    rig.check_steps(dense, 3)
+
+
+def several_devices(rank, world):
+    rig = Rig(rank, world, places=["sim:0", "sim:0", "sim:1", "sim:1", "cpu", "sim:0"])
+    for step_of in (dense, changing, late):
+        rig.check_steps(step_of)
+    rig.place(["sim:1", "sim:0", "cpu", "sim:1", "sim:0", "sim:1"])
+    rig.check_steps(changing)
+
+
+ALL = [
+    one_stream,
+    side_streams,
+    late_gradient_in_the_first_round,
+    gradients_kept_apart,
+    narrow_wire,
+    new_layout,
+    comm_hook,
+    failed_backward,
+    several_devices,
+]

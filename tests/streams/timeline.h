@@ -1,0 +1,126 @@
+// A happens-before checker for a device with streams.
+//
+// Work runs at once on the host, so values are always right. What is checked is whether the events
+// that were recorded would have ordered it on a real device. Each stream has a vector clock: how
+// far it is known to be behind no stream. Memory follows the rules of CUDA's caching allocator.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cstdlib>
+#include <map>
+#include <mutex>
+#include <set>
+#include <string>
+#include <vector>
+
+namespace sim {
+
+constexpr int kDevices = 2;
+constexpr int kStreamsPerDevice = 16;
+using Clock = std::array<int64_t, kDevices * kStreamsPerDevice>;
+
+inline void advance(Clock& clock, const Clock& other) {
+  for (size_t at = 0; at < clock.size(); ++at) clock[at] = std::max(clock[at], other[at]);
+}
+
+class Timeline {
+ public:
+  enum Use { kRead, kWrite, kInspect };  // An inspection is the test's own read, and leaves no trace.
+
+  Clock record(int stream) {
+    const std::lock_guard lock(mutex_);
+    return clocks_[stream];
+  }
+
+  void wait(int stream, const Clock& event) {
+    const std::lock_guard lock(mutex_);
+    advance(clocks_[stream], event);
+  }
+
+  // The host waits, so all that it enqueues later comes after.
+  void block_host(const Clock& event) {
+    const std::lock_guard lock(mutex_);
+    for (Clock& clock : clocks_) advance(clock, event);
+    ++host_waits_;
+  }
+
+  void* allocate(size_t bytes, int stream) {
+    const std::lock_guard lock(mutex_);
+    char* const start = static_cast<char*>(std::malloc(bytes + 1));
+    blocks_[start] = {stream, {}, {}};
+    return start;
+  }
+
+  void keep_for(void* start, int stream) {
+    const std::lock_guard lock(mutex_);
+    blocks_.at(static_cast<char*>(start)).recorded.insert(stream);
+  }
+
+  // The block may now be reused on its own stream, once the recorded streams have got this far.
+  void release(void* start) {
+    const std::lock_guard lock(mutex_);
+    const auto block = blocks_.extract(static_cast<char*>(start));
+    Clock reuse = clocks_[block.mapped().stream];
+    for (int stream : block.mapped().recorded) advance(reuse, clocks_[stream]);
+    for (const Access& access : block.mapped().accesses) {
+      if (access.time > reuse[access.stream]) report("freed", block.mapped().stream, access);
+    }
+    std::free(start);
+  }
+
+  void access(const void* memory, size_t bytes, int stream, Use use) {
+    if (bytes == 0) return;
+    const std::lock_guard lock(mutex_);
+    const char* const start = static_cast<const char*>(memory);
+    std::vector<Access>& accesses = std::prev(blocks_.upper_bound(start))->second.accesses;
+    for (const Access& earlier : accesses) {
+      const bool overlaps = earlier.start < start + bytes && start < earlier.end;
+      const bool conflicts = overlaps && (use == kWrite || earlier.use == kWrite);
+      if (conflicts && earlier.time > clocks_[stream][earlier.stream]) {
+        report(use == kWrite ? "written" : "read", stream, earlier);
+      }
+    }
+    if (use == kInspect) return;
+    accesses.push_back({start, start + bytes, stream, ++clocks_[stream][stream], use});
+  }
+
+  std::set<std::string> races() {
+    const std::lock_guard lock(mutex_);
+    return races_;
+  }
+
+  int64_t host_waits() {
+    const std::lock_guard lock(mutex_);
+    return host_waits_;
+  }
+
+ private:
+  struct Access {
+    const char* start;
+    const char* end;
+    int stream;
+    int64_t time;
+    Use use;
+  };
+  struct Block {
+    int stream;
+    std::set<int> recorded;
+    std::vector<Access> accesses;
+  };
+
+  void report(const std::string& what, int stream, const Access& earlier) {
+    races_.insert(what + " on stream " + std::to_string(stream) + " while stream " +
+                  std::to_string(earlier.stream) + (earlier.use == kWrite ? " writes" : " reads"));
+  }
+
+  std::mutex mutex_;
+  std::array<Clock, kDevices * kStreamsPerDevice> clocks_{};
+  std::map<const char*, Block> blocks_;
+  std::set<std::string> races_;
+  int64_t host_waits_ = 0;
+};
+
+inline Timeline& timeline = *new Timeline;
+
+}  // namespace sim
