@@ -89,7 +89,7 @@ class Shipment final : public Cargo {
   const bool keeps_gradients_apart_;
   const double scale_;
   Streams streams_;
-  std::vector<Entry> entries_;  // By index.
+  std::vector<Entry> entries_;       // By index.
   std::vector<at::Tensor> written_;  // The buckets on accelerators that this round has packed.
   std::vector<HookCall> hook_calls_;
   std::vector<SharedSum::Offer> declined_;

@@ -94,15 +94,13 @@ PYBIND11_MODULE(sim_device, module) {
     return c10::intrusive_ptr<c10d::Backend>(c10::make_intrusive<Backend>(std::move(gloo)));
   });
   module.def("switch_to", [](int stream) { return std::exchange(current_streams[0], stream); });
-  module.def("follow", [](int follower, int leader) {
-    timeline.wait(follower, timeline.record(leader));
-  });
+  module.def("follow",
+             [](int follower, int leader) { timeline.wait(follower, timeline.record(leader)); });
   module.def("record_stream", [](const at::Tensor& tensor, int stream) {
     timeline.keep_for(tensor.storage().data_ptr().get(), stream);
   });
-  module.def("inspect", [](const at::Tensor& tensor) {
-    return touch(tensor, Timeline::kInspect).clone();
-  });
+  module.def("inspect",
+             [](const at::Tensor& tensor) { return touch(tensor, Timeline::kInspect).clone(); });
   module.def("races", [] { return timeline.races(); });
   module.def("host_waits", [] { return timeline.host_waits(); });
 }

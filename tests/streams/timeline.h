@@ -26,7 +26,11 @@ inline void advance(Clock& clock, const Clock& other) {
 
 class Timeline {
  public:
-  enum Use { kRead, kWrite, kInspect };  // An inspection is the test's own read, and leaves no trace.
+  enum Use {
+    kRead,
+    kWrite,
+    kInspect
+  };  // An inspection is the test's own read, and leaves no trace.
 
   Clock record(int stream) {
     const std::lock_guard lock(mutex_);

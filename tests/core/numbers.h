@@ -1,0 +1,118 @@
+// A cargo of integers, and a wire that checks that all ranks issue the same collectives.
+#pragma once
+
+#include <condition_variable>
+#include <deque>
+#include <map>
+#include <mutex>
+
+#include "check.h"
+#include "schedule/round.h"
+
+namespace flexreduce {
+
+using Gradients = std::map<int, int64_t>;  // By parameter. One that is absent is None.
+
+class Wire {
+ public:
+  explicit Wire(int world) : issued_(world) {}
+
+  // A collective matches its peers by order alone, so they must name the same parameters.
+  size_t start_sum(int rank, const Gradients& values) {
+    const std::lock_guard lock(mutex_);
+    const size_t turn = issued_[rank]++;
+    if (turn == sums_.size()) sums_.emplace_back();
+    Gradients& sum = sums_[turn].values;
+    for (const auto& [parameter, value] : values) {
+      EXPECT(sums_[turn].ranks == 0 || sum.count(parameter));
+      sum[parameter] += value;
+    }
+    EXPECT(sum.size() == values.size());
+    if (++sums_[turn].ranks == issued_.size()) changed_.notify_all();
+    return turn;
+  }
+
+  Gradients finish_sum(size_t turn) {
+    std::unique_lock lock(mutex_);
+    changed_.wait(lock, [&] { return sums_[turn].ranks == issued_.size(); });
+    return sums_[turn].values;
+  }
+
+ private:
+  struct Sum {
+    size_t ranks = 0;
+    Gradients values;
+  };
+
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::vector<size_t> issued_;
+  std::deque<Sum> sums_;
+};
+
+class Numbers final : public Cargo {
+ public:
+  Numbers(const Schedule& schedule, Wire& wire, int rank)
+      : schedule_(schedule), wire_(wire), rank_(rank) {}
+
+  Bits holding() override {
+    Bits held;
+    for (const auto& entry : unsent) held.set(entry.first);
+    return held;
+  }
+  bool has_met_foreign() override { return false; }
+  void stow(int) override {}
+  void drain() override {}
+  std::vector<Item> enrol_strangers() override { return schedule_.items(); }
+
+  void launch(int bucket, const Bits& plan) override {
+    EXPECT(bucket == launches_++);
+    Gradients values;
+    for (int parameter : schedule_.layout().buckets()[bucket].parameters) {
+      if (!plan[parameter]) continue;
+      if (unsent.count(parameter)) sent_.set(parameter);
+      values[parameter] = take(parameter);
+    }
+    if (!values.empty()) turns_.push_back(wire_.start_sum(rank_, values));
+  }
+
+  std::optional<std::string> account(Summary& summary) override {
+    summary.sent = sent_;
+    summary.leftover = holding();
+    return std::nullopt;
+  }
+
+  void publish(const Bits& sent) override {
+    for (size_t turn : turns_) {
+      for (const auto& [parameter, sum] : wire_.finish_sum(turn)) {
+        if (sent[parameter]) published[parameter] = sum;
+      }
+    }
+  }
+
+  void repair(const Bits& dense, const Bits&) override {
+    Gradients values;
+    dense.for_each([&](int parameter) { values[parameter] = take(parameter); });
+    for (const auto& [parameter, sum] : wire_.finish_sum(wire_.start_sum(rank_, values))) {
+      published[parameter] += sum;
+    }
+  }
+
+  Gradients unsent;
+  Gradients published;
+
+ private:
+  int64_t take(int parameter) {
+    const auto entry = unsent.extract(parameter);
+    return entry ? entry.mapped() : 0;
+  }
+
+  const Schedule& schedule_;
+  Wire& wire_;
+  const int rank_;
+  int launches_ = 0;
+  Bits sent_;
+  std::vector<size_t> turns_;
+};
+
+}  // namespace flexreduce

@@ -1,0 +1,139 @@
+// The schedule's state machine and the real host channel, over many ranks and with no torch.
+#include <sys/socket.h>
+
+#include <numeric>
+#include <random>
+
+#include "numbers.h"
+#include "transport/socket_channel.h"
+
+namespace flexreduce {
+namespace {
+
+constexpr int kParameters = 40;
+constexpr int kUnslotted = 3;  // The last ones, as if they were frozen at first.
+constexpr int kPhase = 20;     // Rounds. Steady and wild phases take turns.
+
+// What one rank's backward does. It depends only on its arguments, so any rank can replay it.
+struct Program {
+  Program(int seed, int round, int rank, int world) {
+    const bool is_wild = round / kPhase % 2 == 1;
+    const bool breaks_the_calm = round % kPhase == kPhase - 1 && rank == seed % world;
+    std::seed_seq seeds{seed, is_wild || breaks_the_calm ? round : -1, is_wild ? rank : -1};
+    std::mt19937 dice(seeds);
+    const bool lies = is_wild || breaks_the_calm;
+    for (int count = lies ? dice() % 30 : 30; count > 0; --count) {
+      const int parameter = dice() % (kParameters - (lies ? 0 : kUnslotted));
+      marks.push_back({parameter, !lies || dice() % 5 > 0, 1 + round + 1000 * rank});
+      if (marks.back().is_foreseen) awaited.push_back(parameter);
+    }
+    if (lies && dice() % 4 == 0) awaited.push_back(dice() % kParameters);  // It never comes.
+    if (lies && dice() % 4 == 0) accumulated[dice() % kParameters] = 7;
+    if (lies && dice() % 3 == 0) pace = dice() % 2 ? Pace::kStow : Pace::kWait;
+    fails = is_wild && dice() % (10 * world) == 0;
+  }
+
+  struct Mark {
+    int parameter;
+    bool is_foreseen;
+    int64_t value;
+  };
+  std::vector<Mark> marks;
+  std::vector<int> awaited;
+  Gradients accumulated;
+  Pace pace = Pace::kLaunch;
+  bool fails;
+};
+
+std::optional<Gradients> oracle(int seed, int round, int world) {
+  Gradients sums;
+  for (int rank = 0; rank < world; ++rank) {
+    const Program program(seed, round, rank, world);
+    if (program.fails) return std::nullopt;
+    for (const auto& [parameter, value] : program.accumulated) sums[parameter] += value;
+    for (const Program::Mark& mark : program.marks) sums[mark.parameter] += mark.value;
+  }
+  return sums;
+}
+
+Schedule first_schedule(int seed) {
+  std::vector<Item> items;
+  Bits slotted;
+  for (int parameter = 0; parameter < kParameters; ++parameter) {
+    items.push_back({parameter % 7 == 0, parameter * 37 % 100, 4});
+    if (parameter < kParameters - kUnslotted) slotted.set(parameter);
+  }
+  Policy policy;
+  policy.sizes.capacities = {400, 1000};
+  policy.sizes.last = 300;
+  policy.sizes.alignment = 16;
+  policy.skips_missing = seed % 3 == 1;
+  policy.is_fixed = seed % 3 == 2;
+  return {items, slotted, policy};
+}
+
+std::optional<Outcome> play(const Program& program, Schedule& schedule, Numbers& cargo,
+                            Channel& channel) {
+  Round round(schedule, cargo);
+  cargo.unsent = program.accumulated;
+  round.open(program.awaited, program.pace, false, &channel);
+  for (const Program::Mark& mark : program.marks) {
+    round.begin_mark(mark.parameter);
+    cargo.unsent[mark.parameter] += mark.value;
+    round.end_mark(mark.parameter);
+    if (mark.is_foreseen) round.settle(mark.parameter);
+  }
+  std::optional<Fault> complaint;
+  if (program.fails) complaint.emplace(Fault::kPeerBackward, "scripted");
+  try {
+    return round.close(channel, Summary::kFresh, complaint);
+  } catch (const Fault& fault) {
+    EXPECT(fault.kind == Fault::kPeerBackward && fault.what() == std::string("scripted"));
+    return std::nullopt;
+  }
+}
+
+void simulate(int world, int seed) {
+  std::vector<std::vector<int>> outgoing(world), incoming(world);
+  for (int stride = 1; stride < world; stride *= 2) {
+    for (int rank = 0; rank < world; ++rank) {
+      int ends[2];
+      EXPECT(socketpair(AF_UNIX, SOCK_STREAM, 0, ends) == 0);
+      outgoing[rank].push_back(ends[0]);
+      incoming[(rank + stride) % world].push_back(ends[1]);
+    }
+  }
+  std::vector<int> members(world);
+  std::iota(members.begin(), members.end(), 0);
+  std::vector<std::optional<Gradients>> expected;
+  for (int round = 0; round < 3 * kPhase; ++round) expected.push_back(oracle(seed, round, world));
+
+  Wire wire(world);
+  run_ranks(world, [&](int rank) {
+    Impatient vigil;
+    SocketChannel channel({rank, members}, outgoing[rank], incoming[rank], vigil);
+    Schedule schedule = first_schedule(seed);
+    for (int round = 0; round < 3 * kPhase; ++round) {
+      Numbers cargo(schedule, wire, rank);
+      const int64_t exchanges = channel.exchanges();
+      const auto outcome = play(Program(seed, round, rank, world), schedule, cargo, channel);
+      EXPECT(outcome.has_value() == expected[round].has_value());
+      if (!outcome) continue;
+      EXPECT(cargo.published == *expected[round] && cargo.unsent.empty());
+      if (round % (2 * kPhase) != kPhase - 2) continue;
+      EXPECT(!outcome->repaired.any() && outcome->early_buckets == outcome->buckets);
+      EXPECT(channel.exchanges() == exchanges + 1);
+    }
+  });
+}
+
+}  // namespace
+}  // namespace flexreduce
+
+int main() {
+  int runs = 0;
+  for (int world : {1, 2, 3, 4, 5, 7, 8, 13, 33, 64}) {
+    for (int seed = 0; seed < (world < 10 ? 12 : 3); ++seed, ++runs) flexreduce::simulate(world, seed);
+  }
+  std::printf("%d runs passed\n", runs);
+}
