@@ -39,7 +39,7 @@ def device():
 
 
 @contextmanager
-def on_stream(stream, joins_back=True):
+def on_stream(stream):
     """Forks from the first device's current stream, and joins it again unless the body raises."""
     sim = device()
     outer = sim.switch_to(stream)
@@ -48,8 +48,7 @@ def on_stream(stream, joins_back=True):
         yield outer
     finally:
         sim.switch_to(outer)
-    if joins_back:
-        sim.follow(outer, stream)
+    sim.follow(outer, stream)
 
 
 class Stack(nn.Module):

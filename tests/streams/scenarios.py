@@ -6,8 +6,9 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 
 from flexreduce import PeerBackwardError
 from streams.rig import DEPTH, Rig, on_stream
+from support.cases import no_sync
 
-SIDE_STREAMS = (1, 2, 3, 1, 2, 3)
+SIDE_STREAMS = (1, 2, 3, 4, 5, 6)
 
 
 def dense(model, raw, rank, step):
@@ -17,6 +18,12 @@ def dense(model, raw, rank, step):
 def changing(model, raw, rank, step):
     path = [0, *torch.randint(DEPTH, (4,)).tolist()]
     model(path, checkpointed=[2, 3]).backward()
+
+
+def accumulating(model, raw, rank, step):
+    with no_sync(model, raw):
+        model().backward()
+    model().backward()
 
 
 @torch.enable_grad()
@@ -38,7 +45,7 @@ def one_stream(rank, world):
 
 def side_streams(rank, world):
     rig = Rig(rank, world, SIDE_STREAMS)
-    for step_of in (dense, changing, late):
+    for step_of in (dense, accumulating, changing, late):
         rig.check_steps(step_of)
     assert rig.model.stats().last.bytes_repaired > 0
 
@@ -57,10 +64,9 @@ def narrow_wire(rank, world):
 
 
 def new_layout(rank, world):
-    rig = Rig(rank, world)
-    with on_stream(4, joins_back=False):
+    rig = Rig(rank, world, gradient_as_bucket_view=False)
+    with on_stream(7):  # The buckets are allocated there, and that stream hears no more of them.
         rig.model()
-    rig.sim.follow(0, 4)
     rig.check_steps(lambda model, *_: model([0, 5, 1, 4, 2, 3]).backward())
 
 
@@ -79,7 +85,7 @@ def failed_backward(rank, world):
     rig = Rig(rank, world, SIDE_STREAMS)
     rig.check_steps(dense, 3)
     loss = rig.model(in_backward=late_then_failing)
-    with pytest.raises((PeerBackwardError, torch.OutOfMemoryError)), on_stream(4):
+    with pytest.raises((PeerBackwardError, torch.OutOfMemoryError)), on_stream(7):
         loss.backward()
     rig.model._check_reducer_finalized()
     rig.gradients()
