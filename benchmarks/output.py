@@ -15,7 +15,14 @@ def table(run: Run) -> str:
         "| Overhead, FlexDDP | Floor | Ratio (90% interval) | Target |",
         "|---" * 9 + "|",
     ]
-    times = "bare_step baseline_step flexddp_step baseline_overhead flexddp_overhead floor".split()
+    times = [
+        "bare_step",
+        "baseline_step",
+        "flexddp_step",
+        "baseline_overhead",
+        "flexddp_overhead",
+        "floor",
+    ]
     for row in run["results"]:
         ratio = "{:.2f} ({:.2f} to {:.2f})".format(row["ratio"], *row["ratio_interval"])
         target = "" if row["target"] is None else f"{row['target']:.2f}"
@@ -30,7 +37,9 @@ def draw(runs: Sequence[Run], path: Path) -> None:
 
     titles = list(dict.fromkeys(row["title"] for run in runs for row in run["results"]))
     figure = Figure(figsize=(2.8 + 3.6 * len(runs), 1.3 + 0.42 * len(titles)), layout="constrained")
-    for axes, run in zip(figure.subplots(1, len(runs), sharey=True, squeeze=False)[0], runs, strict=True):
+    for axes, run in zip(
+        figure.subplots(1, len(runs), sharey=True, squeeze=False)[0], runs, strict=True
+    ):
         rows = run["results"]
         for key, name, colour, shift in [
             ("baseline_overhead", "Native DDP at its best", "#b4b9c2", -0.2),

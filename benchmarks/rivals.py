@@ -52,7 +52,9 @@ def flat_all_reduce(model: nn.Module) -> None:
         [(torch.zeros_like(p) if p.grad is None else p.grad).flatten() for p in parameters]
     )
     dist.all_reduce(flat.div_(dist.get_world_size()))
-    for parameter, part in zip(parameters, flat.split([p.numel() for p in parameters]), strict=True):
+    for parameter, part in zip(
+        parameters, flat.split([p.numel() for p in parameters]), strict=True
+    ):
         parameter.grad = part.view_as(parameter)
 
 
@@ -63,7 +65,9 @@ def native_settings(workload: Workload) -> list[dict[str, Any]]:
     copies = [None, "batched_grad_copy"] if has_batched else [None]
     return [
         {**dict.fromkeys(filter(None, flags), True), "bucket_cap_mb": size}
-        for *flags, size in itertools.product(_MODES.get(workload.graph, []), views, copies, [5, 25])
+        for *flags, size in itertools.product(
+            _MODES.get(workload.graph, []), views, copies, [5, 25]
+        )
     ]
 
 

@@ -1,5 +1,7 @@
 import os
 
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # Any other check would break CUDA after a fork.
+
 import pytest
 import torch
 import torch._dynamo  # DDP imports it lazily: pay once, before any rank is forked.
@@ -7,6 +9,7 @@ import torch._dynamo  # DDP imports it lazily: pay once, before any rank is fork
 from flexreduce._build import load
 
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 torch.set_num_threads(1)  # Thread pools do not survive a fork.
 load()

@@ -20,7 +20,9 @@ def _is_reduced_by(outer: nn.Module, name: str, inner: nn.Module) -> bool:
 def refuse_wrapper_inside(module: nn.Module, tolerated: type | None) -> None:
     """A `module` of the `tolerated` type only warns."""
     for name, child in module.named_modules():
-        if not isinstance(child, DistributedDataParallel) or not _is_reduced_by(module, name, child):
+        if not isinstance(child, DistributedDataParallel) or not _is_reduced_by(
+            module, name, child
+        ):
             continue
         subject = f"the submodule {name!r}" if name else "the module"
         message = f"{subject} is already a {type(child).__name__}, {_CURE}"

@@ -161,7 +161,9 @@ class FlexDDP(DistributedDataParallel):
     def _distributed_broadcast_coalesced(
         self, tensors: Sequence[torch.Tensor], buffer_size: int, authoritative_rank: int = 0
     ) -> None:
-        _replicas.broadcast(self.process_group, self.device, tensors, buffer_size, authoritative_rank)
+        _replicas.broadcast(
+            self.process_group, self.device, tensors, buffer_size, authoritative_rank
+        )
 
     @torch._disable_dynamo
     def _pre_forward(self, *inputs: Any, **kwargs: Any) -> Any:

@@ -133,7 +133,8 @@ void simulate(int world, int seed) {
 int main() {
   int runs = 0;
   for (int world : {1, 2, 3, 4, 5, 7, 8, 13, 33, 64}) {
-    for (int seed = 0; seed < (world < 10 ? 12 : 3); ++seed, ++runs) flexreduce::simulate(world, seed);
+    for (int seed = 0; seed < (world < 10 ? 12 : 3); ++seed, ++runs)
+      flexreduce::simulate(world, seed);
   }
   std::printf("%d runs passed\n", runs);
 }

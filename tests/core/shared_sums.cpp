@@ -29,7 +29,9 @@ float value_of(int rank, int round, int64_t at) { return (rank + 1) * (round + a
 
 void sum_on_one_rank(SharedSum& shared, const std::vector<std::shared_ptr<char>>& blocks, int rank,
                      int world, int round) {
-  const auto values = [&](int bucket) { return blocks[bucket].get() + shared.header_bytes(kSlots); };
+  const auto values = [&](int bucket) {
+    return blocks[bucket].get() + shared.header_bytes(kSlots);
+  };
   for (int bucket = 0; bucket < kBuckets; ++bucket) {
     std::vector<float> gradient(kTotal);  // Freed after the post, which must have finished with it.
     for (int64_t at = 0; at < kTotal; ++at) gradient[at] = value_of(rank, round, at);

@@ -53,7 +53,9 @@ def test_shared_memory_sums_half_types_in_float32():
 
 @pytest.mark.parametrize("poison", [float("nan"), float("inf")])
 @pytest.mark.parametrize("set_to_none", [True, False])
-def test_a_bad_number_reaches_every_rank_and_is_gone_in_the_next_step(poison, set_to_none, transport):
+def test_a_bad_number_reaches_every_rank_and_is_gone_in_the_next_step(
+    poison, set_to_none, transport
+):
     def poisoned(model, raw, rank, step):
         (model(cases.batch()).sum() * (poison if rank == 1 else 1)).backward()
 
@@ -79,7 +81,9 @@ def test_a_kept_gradient_never_changes(keep, transport):
     def body(rank, world):
         subject, kept = Subject(rank, world), []
         for step in range(8):
-            subject.check_steps(1 + step % 2, cases.layerdrop.step if step % 3 else cases.plain.step)
+            subject.check_steps(
+                1 + step % 2, cases.layerdrop.step if step % 3 else cases.plain.step
+            )
             if rank == 0:
                 held = [keep(p.grad) for p in subject.raw.parameters() if p.grad is not None]
                 kept += [(each, each.tolist()) for each in held]

@@ -6,7 +6,18 @@ from functools import partial
 import pytest
 import torch
 
-from support.cases import DEPTH, Case, Net, Scripted, batch, direct, mse, no_sync, non_reentrant, reentrant
+from support.cases import (
+    DEPTH,
+    Case,
+    Net,
+    Scripted,
+    batch,
+    direct,
+    mse,
+    no_sync,
+    non_reentrant,
+    reentrant,
+)
 from support.hard_cases import Replay, sync_by_hand
 from support.oracle import check_case
 

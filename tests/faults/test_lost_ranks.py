@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import nn
 
 from flexreduce import RankLostError
-from support.cases import Net, batch
+from support.cases import Net
 from support.faults import listen_to_log, net_with_buffers, step_that_calls
 from support.launch import torchrun
 from support.oracle import Subject

@@ -51,7 +51,9 @@ class Gan(lightning.LightningModule):
         return [torch.optim.Adam(part.parameters()) for part in self.gan.values()]
 
     def training_step(self, real):
-        for optimizer, loss_of in zip(self.optimizers(), [generator_loss, critic_loss], strict=True):
+        for optimizer, loss_of in zip(
+            self.optimizers(), [generator_loss, critic_loss], strict=True
+        ):
             with optimizer.toggle_model():
                 self.zero_grad()
                 loss_of(twin := clean_copy(self.gan), real).backward()

@@ -60,5 +60,7 @@ def test_eight_ranks_share_one_build_after_a_killed_one(sources, tmp_path):
 
     run(python, "-m", "flexreduce", "build", "--into-package", cwd=tmp_path, env=cold)
     bare_node = {**NOT_ACTIVATED, "XDG_CACHE_HOME": "/proc/absent", "CXX": "absent"}
-    output = run(*torchrun_command(python), "-m", "flexreduce", "doctor", cwd=tmp_path, env=bare_node)
+    output = run(
+        *torchrun_command(python), "-m", "flexreduce", "doctor", cwd=tmp_path, env=bare_node
+    )
     assert output.count("round ok") == 2 and "_build/prebuilt" in output

@@ -72,7 +72,9 @@ class Stack(nn.Module):
         x = torch.randn(4, 8, dtype=torch.float64)
         for index in path:
             if index in checkpointed:
-                x = checkpoint(self.run_layer, index, x, use_reentrant=True, preserve_rng_state=False)
+                x = checkpoint(
+                    self.run_layer, index, x, use_reentrant=True, preserve_rng_state=False
+                )
             else:
                 x = self.run_layer(index, x)
             if index == 0 and in_backward:

@@ -29,7 +29,9 @@ def accumulating(model, raw, rank, step):
 @torch.enable_grad()
 def add_late_gradient(stack):
     last = stack.layers[-1].weight
-    stack.run_layer(DEPTH - 1, torch.ones(2, 8, dtype=last.dtype, device=last.device)).sum().backward()
+    stack.run_layer(
+        DEPTH - 1, torch.ones(2, 8, dtype=last.dtype, device=last.device)
+    ).sum().backward()
 
 
 def late(model, raw, rank, step):

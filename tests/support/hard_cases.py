@@ -250,7 +250,9 @@ def frozen_on_one_rank(model, raw, rank, step):
 @case(Gan, wrap_separately=("generator", "critic"))
 def two_wrappers_in_a_different_order_per_rank(model, raw, rank, step):
     first, second = [model.generator, model.critic][:: 1 if (rank + step) % 2 else -1]
-    mse(second(first(batch(), path=random_layers()), path=random_layers(), run=reentrant)).backward()
+    mse(
+        second(first(batch(), path=random_layers()), path=random_layers(), run=reentrant)
+    ).backward()
 
 
 def tied_gan():

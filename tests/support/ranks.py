@@ -1,4 +1,4 @@
-"""Run a function in real, forked ranks that share a Gloo group on loopback."""
+"""Run a function in real, forked ranks that share a group on loopback."""
 
 import faulthandler
 import multiprocessing
@@ -15,11 +15,11 @@ import torch.distributed as dist
 DIED = "died"
 
 
-def _rank_main(body, rank, world, store, timeout, deadline, pipe):
+def _rank_main(body, rank, world, store, backend, timeout, deadline, pipe):
     faulthandler.dump_traceback_later(deadline - 1, file=2)
     try:
         dist.init_process_group(
-            "gloo",
+            backend,
             store=dist.FileStore(store, world),
             rank=rank,
             world_size=world,
@@ -51,7 +51,9 @@ def _collect(pipes, deadline, may_die, never_return):
     return results
 
 
-def run_ranks(body, world=2, *, timeout=60, deadline=120, may_die=(), never_return=()):
+def run_ranks(
+    body, world=2, *, backend="gloo", timeout=60, deadline=120, may_die=(), never_return=()
+):
     """Return each rank's ``body(rank, world)``, as plain Python values.
 
     An exception, a hang past ``deadline`` or a death fails the test. ``timeout`` is the group's.
@@ -62,7 +64,16 @@ def run_ranks(body, world=2, *, timeout=60, deadline=120, may_die=(), never_retu
         try:
             for rank in range(world):
                 receiver, sender = context.Pipe(duplex=False)
-                arguments = (body, rank, world, f"{folder}/store", timeout, deadline, sender)
+                arguments = (
+                    body,
+                    rank,
+                    world,
+                    f"{folder}/store",
+                    backend,
+                    timeout,
+                    deadline,
+                    sender,
+                )
                 processes.append(context.Process(target=_rank_main, args=arguments))
                 processes[-1].start()
                 sender.close()

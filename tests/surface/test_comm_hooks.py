@@ -104,7 +104,9 @@ def test_a_hook_sees_each_real_bucket_once_in_order_and_undivided():
 
         def keep_local(state, bucket):
             assert type(bucket) is dist.GradBucket
-            shapes = [[each.shape for each in part] for part in (bucket.gradients(), bucket.parameters())]
+            shapes = [
+                [each.shape for each in part] for part in (bucket.gradients(), bucket.parameters())
+            ]
             assert shapes[0] == shapes[1]
             calls.append((bucket.index(), bucket.is_last()))
             future = torch.futures.Future()

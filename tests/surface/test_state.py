@@ -55,7 +55,8 @@ def through_torch_save(model):
 
 
 @pytest.mark.parametrize(
-    "duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model)), through_torch_save]
+    "duplicate",
+    [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model)), through_torch_save],
 )
 def test_a_copy_trains_apart_and_keeps_its_options(duplicate, transport):
     def body(rank, world):

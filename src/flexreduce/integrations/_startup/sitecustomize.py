@@ -28,7 +28,9 @@ class PatchOnImport:
             try:
                 from flexreduce.integrations.launcher import patch_this_process
             except ImportError as error:  # The script started a Python of another environment.
-                print(f"flexreduce run: FlexDDP is off in {sys.executable}: {error}", file=sys.stderr)
+                print(
+                    f"flexreduce run: FlexDDP is off in {sys.executable}: {error}", file=sys.stderr
+                )
             else:
                 patch_this_process()
 
