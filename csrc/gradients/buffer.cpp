@@ -2,8 +2,25 @@
 
 #include <ATen/ops/from_blob.h>
 #include <ATen/ops/zeros.h>
+#include <sys/mman.h>
 
 namespace flexreduce {
+namespace {
+
+// On a CPU a large bucket gets pages of its own, since an old layout's would be holes in the heap.
+at::Tensor zeros(int64_t count, const c10::TensorOptions& options) {
+  constexpr size_t kLargeBytes = 128 << 10;
+  const size_t bytes = count * options.dtype().itemsize();
+  void* pages = MAP_FAILED;
+  if (options.device().is_cpu() && bytes >= kLargeBytes) {
+    pages = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_POPULATE,
+                 -1, 0);
+  }
+  if (pages == MAP_FAILED) return at::zeros({count}, options);
+  return at::from_blob(pages, {count}, [bytes](void* start) { munmap(start, bytes); }, options);
+}
+
+}  // namespace
 
 Buffer::Buffer(const Bucket& bucket, c10::Device device, c10::ScalarType dtype, SharedSum* shared)
     : element_bytes_(bucket.element_bytes), leases_(bucket.parameters.size()) {
@@ -14,7 +31,7 @@ Buffer::Buffer(const Bucket& bucket, c10::Device device, c10::ScalarType dtype, 
     values_ = shared_block_.get() + header;
     flat_ = at::from_blob(values_, {bucket.count}, [block = shared_block_](void*) {}, options);
   } else {
-    flat_ = at::zeros({bucket.count}, options);  // The padding travels, so it must hold no NaN.
+    flat_ = zeros(bucket.count, options);  // The padding travels, so it must hold no NaN.
     values_ = static_cast<char*>(flat_.data_ptr());
   }
 }
@@ -34,8 +51,25 @@ at::Tensor Buffer::lease(const Slot& slot, const Signature& signature) {
 }
 
 void Buffer::move_in(const Slot& slot, const at::Tensor& gradient) {
-  gradient.unsafeGetTensorImpl()->set_storage_keep_dtype(lease_storage(slot));
-  gradient.unsafeGetTensorImpl()->set_storage_offset(0);
+  c10::TensorImpl& inside = *gradient.unsafeGetTensorImpl();
+  inside.set_storage_keep_dtype(lease_storage(slot));
+  inside.set_storage_offset(0);
+  c10::VariableVersion& version = leases_[slot.position].version;
+  if (version.enabled() && inside.version_counter().unique()) {
+    inside.set_version_counter(std::move(version));
+  }
+}
+
+c10::Storage Buffer::blank_storage() const {
+  return {c10::Storage::use_byte_size_t{}, 0, c10::DataPtr(nullptr, flat_.device()),
+          c10::GetAllocator(flat_.device().type()), /*resizable=*/true};
+}
+
+void Buffer::prepare_leases() {
+  for (Lease& lease : leases_) {
+    if (!lease.blank) lease.blank = blank_storage();
+    if (!lease.version.enabled()) lease.version = c10::VariableVersion(0);
+  }
 }
 
 c10::Storage Buffer::lease_storage(const Slot& slot) {
@@ -43,10 +77,10 @@ c10::Storage Buffer::lease_storage(const Slot& slot) {
   TORCH_INTERNAL_ASSERT(!lease.is_out, "a slot was leased twice");
   lease.buffer = shared_from_this();
   lease.is_out = true;
-  const c10::Device device = flat_.device();
-  return {c10::Storage::use_byte_size_t{}, static_cast<size_t>(slot.count * element_bytes_),
-          c10::DataPtr(address(slot), &lease, end_lease, device), c10::GetAllocator(device.type()),
-          /*resizable=*/true};
+  c10::Storage storage = lease.blank ? std::move(lease.blank) : blank_storage();
+  storage.set_data_ptr_noswap({address(slot), &lease, end_lease, flat_.device()});
+  storage.set_nbytes(slot.count * element_bytes_);
+  return storage;
 }
 
 void Buffer::end_lease(void* context) {

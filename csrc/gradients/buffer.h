@@ -23,6 +23,9 @@ class Buffer : public std::enable_shared_from_this<Buffer> {
 
   bool is_leased(const Slot& slot) const { return leases_[slot.position].is_out; }
   bool holds(const Slot& slot, const at::Tensor& gradient) const;
+  // Makes the next leases' small objects now. Made in backward, they would settle between freed
+  // gradients, and glibc could then reuse so few of those that the heap grew by half the model.
+  void prepare_leases();
   // A new tensor in the slot.
   at::Tensor lease(const Slot& slot, const Signature& signature);
   // Makes a plain gradient read the slot, so that those who hold it see the mean, as under DDP.
@@ -35,8 +38,11 @@ class Buffer : public std::enable_shared_from_this<Buffer> {
   struct Lease {
     std::atomic<bool> is_out{false};
     std::shared_ptr<Buffer> buffer;
+    c10::Storage blank;
+    c10::VariableVersion version{c10::VariableVersion::DISABLED};
   };
 
+  c10::Storage blank_storage() const;
   c10::Storage lease_storage(const Slot& slot);
   static void end_lease(void* lease);
 

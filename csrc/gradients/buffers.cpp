@@ -10,6 +10,13 @@ void Buffers::follow_layout() {
 
 void Buffers::reserve(SharedSum* shared) {
   follow_layout();
+  allocate_missing(shared);
+  for (const Pair& pair : pairs_) {
+    if (pair.current) pair.current->prepare_leases();
+  }
+}
+
+void Buffers::allocate_missing(SharedSum* shared) {
   const auto is_allocated = [](const Pair& pair) { return pair.current != nullptr; };
   if (std::all_of(pairs_.begin(), pairs_.end(), is_allocated)) return;
   for (Parameter& parameter : registry_.all()) {

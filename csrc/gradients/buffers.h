@@ -36,6 +36,7 @@ class Buffers {
     std::shared_ptr<Buffer> spare;
   };
 
+  void allocate_missing(SharedSum* shared);
   std::shared_ptr<Buffer> allocate(int bucket, SharedSum* shared);
   std::vector<int> held_in(const Buffer& buffer, const std::vector<Write>& writes) const;
 

@@ -13,7 +13,7 @@ from flexreduce._options import WIRE_DTYPES
 _DTYPES = frozenset([*WIRE_DTYPES, torch.complex32, torch.complex64, torch.complex128])
 
 
-def _obstacle(parameter: nn.Parameter) -> str | None:
+def _obstacle(parameter: torch.Tensor) -> str | None:
     if type(parameter).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         return f"a {type(parameter).__name__}"
     if isinstance(parameter, nn.UninitializedParameter):
@@ -32,7 +32,7 @@ class ParameterScan:
         self.named: list[tuple[str, torch.Tensor]] = []
         self.dense_trainable: list[int] = []  # Positions in `named`.
         self._attributes: list[dict[str, object]] = []
-        self._left_out: list[tuple[str, nn.Parameter]] = []
+        self._left_out: list[tuple[str, torch.Tensor]] = []
         self._kept_alive: list[object] = []  # So that the fingerprint sees no address twice.
         seen: set[int] = set()
         for prefix, module in root.named_modules():
@@ -54,7 +54,7 @@ class ParameterScan:
         self._fingerprint = load().fingerprint(self._attributes)
         self._refuse_trainable_left_out()
 
-    def _add(self, name: str, parameter: nn.Parameter, is_sparse: bool) -> None:
+    def _add(self, name: str, parameter: torch.Tensor, is_sparse: bool) -> None:
         if _obstacle(parameter):
             self._left_out.append((name, parameter))
             return

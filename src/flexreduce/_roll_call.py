@@ -9,6 +9,7 @@ import threading
 import time
 from collections import deque
 from contextlib import suppress
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -35,7 +36,7 @@ def _name_ranks(ranks: list[int]) -> str:
 class _Signer(threading.Thread):
     """A thread, because a store hangs with the rank or the link that serves it."""
 
-    def __init__(self, store: dist.Store, key: str, rank: int, beat: float) -> None:
+    def __init__(self, store: Any, key: str, rank: int, beat: float) -> None:
         super().__init__(name="flexreduce-roll-call", daemon=True)
         self._store, self._key, self._rank, self._beat = store, key, rank, beat
         self.needed_until = time.monotonic() + 1

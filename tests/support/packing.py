@@ -42,7 +42,7 @@ def packed(source, dtype, scale):
 
 
 def check_random_pack(pack, source_dtype, target_dtype, seed, device="cpu"):
-    """Packs spans of every kind and alignment into one bucket, whose gaps must stay as they were."""
+    """Packs spans of every kind and alignment into one bucket, whose gaps must not change."""
     rng = random.Random(seed)
     torch.manual_seed(seed)
     scale = [1.0, 0.5, 1 / 3, -7.0][seed % 4]

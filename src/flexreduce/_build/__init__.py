@@ -151,5 +151,5 @@ def load_extension(name: str, sources: Iterable[Path], flags: Sequence[str] = ()
 
 
 def build_program(name: str, sources: Iterable[Path], flags: Sequence[str] = ()) -> Path:
-    """For tests: a program made of `sources`. `flags`, such as a sanitizer's, also go to the link."""
+    """For tests: a program made of `sources`. `flags`, such as a sanitizer's, reach the link."""
     return _build_extra(name, sources, flags)

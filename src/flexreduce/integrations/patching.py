@@ -59,7 +59,7 @@ class ConstructorPatch:
                 replaced(wrapper, *args, **kwargs)
                 self.has_wrapped = True
             else:
-                wrapper.__class__ = _flexible_class(type(wrapper))
+                wrapper.__class__ = _flexible_class(wrapper.__class__)
                 FlexDDP.__init__(wrapper, *args, **{**options, **kwargs})
 
         DistributedDataParallel.__init__ = construct  # type: ignore[method-assign,assignment]
