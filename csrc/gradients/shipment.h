@@ -38,7 +38,7 @@ class Shipment final : public Cargo {
   Bits holding() override;
   bool has_met_foreign() override { return route_.foreign.has_seen(); }
   void stow(int bucket) override;
-  void launch(int bucket, const Bits& plan) override;
+  void launch(int bucket, const Plan& plan) override;
   std::optional<std::string> account(Summary& summary) override;
   void drain() override;
   void publish(const Bits& sent) override;
@@ -73,7 +73,7 @@ class Shipment final : public Cargo {
   bool can_live_in_slot(const Parameter& parameter, const at::Tensor& gradient) const;
   Packing prepare(int bucket, const std::vector<Write>& writes);
   void settle_in_slot(Buffer& buffer, const Write& write);
-  void send_by_group(int bucket, const Bits& plan, const Packing& packing);
+  void send_by_group(int bucket, const Plan& plan, const Packing& packing);
   void send_by_hook(int bucket, const Packing& packing);
   void send_shared(int bucket, Packing& packing);
   void finish_sending();

@@ -123,11 +123,14 @@ void Shipment::stow(int bucket) {
   has_stowed_ = true;
 }
 
-void Shipment::launch(int bucket, const Bits& plan) {
+void Shipment::launch(int bucket, const Plan& plan) {
   std::vector<Write> writes;
   writes.reserve(layout().buckets()[bucket].parameters.size());
   for (int index : layout().buckets()[bucket].parameters) {
-    if (plan[index]) writes.push_back({index, sendable(registry_[index])});
+    if (!plan.slots[index]) continue;
+    // A gradient that nobody foresaw, in a slot that the peer alone fills, is left for the repair.
+    const bool is_only_received = plan.one_way[channel_->team.rank == 0][index];
+    writes.push_back({index, is_only_received ? at::Tensor() : sendable(registry_[index])});
   }
   if (writes.empty()) return;
 
@@ -152,11 +155,17 @@ void Shipment::launch(int bucket, const Bits& plan) {
   }
 }
 
-void Shipment::send_by_group(int bucket, const Bits& plan, const Packing& packing) {
+void Shipment::send_by_group(int bucket, const Plan& plan, const Packing& packing) {
   packing.run(scale_);  // Dividing first keeps a half-precision sum in range.
+  const at::Tensor& flat = packing.buffer.flat();
   route_.foreign.as_ours([&] {
-    for (const Run& run : layout().runs(bucket, plan)) {
-      route_.group.start_sum(packing.buffer.flat().narrow(0, run.offset, run.count));
+    for (const Run& run : layout().runs(bucket, plan.slots - plan.one_way[0] - plan.one_way[1])) {
+      route_.group.start_sum(flat.narrow(0, run.offset, run.count));
+    }
+    for (int sender : {0, 1}) {
+      for (const Run& run : layout().runs(bucket, plan.one_way[sender])) {
+        route_.group.start_one_way(flat.narrow(0, run.offset, run.count), sender);
+      }
     }
   });
 }

@@ -27,8 +27,11 @@ void Round::open(const std::vector<int>& awaited, Pace pace, bool foreign_is_saf
   // A round that launches at close asks then, when it knows what it has.
   if (pace_ != Pace::kLaunch) return;
   plan_ = schedule_.standing_plan();
-  if (plan_) return;
-  channel_->start(Topic::kPlan, (expected | cargo_.holding()).bytes());
+  if (!plan_) ask_for(expected | cargo_.holding());
+}
+
+void Round::ask_for(const Bits& wanted) {
+  channel_->start(Topic::kPlan, schedule_.ask_for(wanted, channel_->team.rank));
   is_agreeing_ = true;
 }
 
@@ -63,12 +66,12 @@ void Round::launch_settled() {
   }
 }
 
-const Bits& Round::agreed_plan() {
+const Plan& Round::agreed_plan() {
   if (!plan_ && !is_agreeing_) plan_ = schedule_.standing_plan();
   if (!plan_) {
-    if (!is_agreeing_) channel_->start(Topic::kPlan, cargo_.holding().bytes());
+    if (!is_agreeing_) ask_for(cargo_.holding());
     is_agreeing_ = false;
-    plan_ = schedule_.plan_for(Bits(channel_->finish()));
+    plan_ = schedule_.plan_from(channel_->finish());
   }
   return *plan_;
 }
@@ -123,14 +126,14 @@ Outcome Round::close(Channel& channel, uint8_t flags, std::optional<Fault> compl
   if (outcome.repaired.any() || merged.sparse.any()) {
     cargo_.repair(outcome.repaired, merged.sparse - dense);
   }
-  schedule_.learn(merged, dense, mine.has(Summary::kReorder), channel);
+  schedule_.learn(merged, *plan_, dense, mine.has(Summary::kReorder), channel);
   return outcome;
 }
 
 void Round::count_traffic(Outcome& outcome, int first_bucket_at_close) const {
   const Layout& layout = schedule_.layout();
   outcome.slotted = layout.slotted();
-  outcome.travelled = schedule_.policy().skips_missing ? outcome.merged.sent : *plan_;
+  outcome.travelled = schedule_.policy().skips_missing ? outcome.merged.sent : plan_->slots;
   outcome.marks = arrivals_;
   const auto travelled = [&outcome](int parameter) { return outcome.travelled[parameter]; };
   for (int bucket = 0; bucket < static_cast<int>(layout.buckets().size()); ++bucket) {

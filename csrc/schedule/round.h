@@ -23,7 +23,7 @@ class Cargo {
   // Moves a bucket's gradients into their slots without sending them, to save memory.
   virtual void stow(int bucket) = 0;
   // Sends a bucket's planned slots. What reaches them afterwards is left over.
-  virtual void launch(int bucket, const Bits& plan) = 0;
+  virtual void launch(int bucket, const Plan& plan) = 0;
   // Fills in the sets, and the flag for strangers. Returns a reason to raise, if it finds one.
   virtual std::optional<std::string> account(Summary& summary) = 0;
   // Does this rank's share of the launched work, which its peers may be waiting for.
@@ -75,7 +75,8 @@ class Round {
 
  private:
   void launch_settled();
-  const Bits& agreed_plan();
+  void ask_for(const Bits& wanted);
+  const Plan& agreed_plan();
   std::vector<int> last_arrivals() const;
   void count_traffic(Outcome& outcome, int first_bucket_at_close) const;
   void raise_any_complaint(const Summary& mine, const Summary& merged,
@@ -88,7 +89,7 @@ class Round {
   bool foreign_is_safe_ = false;
   std::vector<int> unsettled_;  // By bucket.
   int next_bucket_ = 0;
-  std::optional<Bits> plan_;
+  std::optional<Plan> plan_;
   bool is_agreeing_ = false;
   std::vector<int> arrivals_;
 };

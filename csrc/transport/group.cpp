@@ -1,6 +1,7 @@
 #include "transport/group.h"
 
 #include <ATen/ops/empty.h>
+#include <ATen/ops/zeros.h>
 
 #include <condition_variable>
 #include <mutex>
@@ -27,12 +28,33 @@ void Group::start_sum(const at::Tensor& tensor) {
   sums_.push_back({group_->allreduce(carried), tensor, carried[0]});
 }
 
+bool Group::is_gloo_pair() const {
+  const bool has_cpu = std::count(device_types_.begin(), device_types_.end(), c10::kCPU) > 0;
+  return size() == 2 && has_cpu && group_->getBackend(c10::kCPU)->getBackendName() == "gloo";
+}
+
+void Group::start_one_way(const at::Tensor& tensor, int sender) {
+  constexpr int kTag = 0x666c6578;  // Apart from the user's own sends.
+  if (!tensor.is_cpu()) return start_sum(tensor);
+  std::vector<at::Tensor> tensors{tensor};
+  try {
+    transfers_.push_back(sender == group_->getRank() ? group_->send(tensors, 1 - sender, kTag)
+                                                     : group_->recv(tensors, sender, kTag));
+  } catch (const std::exception& error) {  // Unlike a collective, it notices a dead peer at once.
+    throw GroupError(error.what());
+  }
+}
+
 void Group::finish_sums() {
+  // A transfer can only be waited for blindly, so the watchful wait is for a sum queued behind it.
+  if (!transfers_.empty()) start_sum(at::zeros({1}, at::kInt));
   for (Sum& sum : sums_) {
     await(*sum.work, sum.carried.device());
     if (!sum.carried.is_same(sum.tensor)) sum.tensor.copy_(sum.carried);
   }
   sums_.clear();
+  for (const auto& transfer : transfers_) confirm(*transfer);
+  transfers_.clear();
 }
 
 at::Tensor Group::gather(const at::Tensor& mine) {
@@ -54,6 +76,10 @@ void Group::await(c10d::Work& work, c10::Device device) {
     }
     if (future) block_until_complete(*future);
   }
+  confirm(work);
+}
+
+void Group::confirm(c10d::Work& work) {
   try {
     // With no timeout, WorkNCCL::wait only makes the current stream wait. With one it would block.
     work.wait();
@@ -90,6 +116,8 @@ void Group::block_until_complete(c10::ivalue::Future& future) {
 
 void Group::abandon() {
   GroupPtr(group_).release();
+  for (auto& transfer : transfers_) transfer.release();  // Gloo may still write to its tensor.
+  transfers_.clear();
   sums_.clear();
 }
 

@@ -23,9 +23,13 @@ class Group {
   Group(GroupPtr group, c10::Device home, Vigil& vigil);
 
   int size() const { return group_->getSize(); }
+  bool is_gloo_pair() const;
 
   // Starts an in-place sum, ordered after the work on the tensor's current stream.
   void start_sum(const at::Tensor& tensor);
+  // Starts a sum to which one rank of a pair gives only zeros. It leaves the link's other direction
+  // free. With more ranks a ring is faster than sending to each, and NCCL runs one thing at a time.
+  void start_one_way(const at::Tensor& tensor, int sender);
   // Orders the current streams after every sum that was started. Only CPU sums block the host.
   void finish_sums();
   // Every rank's tensor, stacked.
@@ -44,6 +48,7 @@ class Group {
 
   at::Tensor carriable(const at::Tensor& tensor) const;
   void await(c10d::Work& work, c10::Device device);
+  static void confirm(c10d::Work& work);
   void block_until_complete(c10::ivalue::Future& future);
 
   const GroupPtr group_;
@@ -51,6 +56,7 @@ class Group {
   std::vector<c10::DeviceType> device_types_;
   Vigil& vigil_;
   std::vector<Sum> sums_;
+  std::vector<c10::intrusive_ptr<c10d::Work>> transfers_;
 };
 
 }  // namespace flexreduce

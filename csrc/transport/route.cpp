@@ -24,6 +24,7 @@ Policy Route::policy(std::vector<int64_t> capacities, bool is_all_cpu) const {
   }
   policy.skips_missing = shared != nullptr;
   policy.is_fixed = hook != nullptr;
+  policy.sends_one_way = is_all_cpu && !shared && !hook && group.is_gloo_pair();
   // A hook sees the buckets, and expects gradients back to back in the sizes that were asked for.
   if (!hook) sizes.alignment = 16;
   if (!hook && !shared) sizes.last = std::min(kMiB, sizes.capacities.back());

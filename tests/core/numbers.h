@@ -65,13 +65,14 @@ class Numbers final : public Cargo {
   void drain() override {}
   std::vector<Item> enrol_strangers() override { return schedule_.items(); }
 
-  void launch(int bucket, const Bits& plan) override {
+  void launch(int bucket, const Plan& plan) override {
     EXPECT(bucket == launches_++);
     Gradients values;
     for (int parameter : schedule_.layout().buckets()[bucket].parameters) {
-      if (!plan[parameter]) continue;
-      if (unsent.count(parameter)) sent_.set(parameter);
-      values[parameter] = take(parameter);
+      if (!plan.slots[parameter]) continue;
+      const bool is_only_received = plan.one_way[rank_ == 0][parameter];
+      if (!is_only_received && unsent.count(parameter)) sent_.set(parameter);
+      values[parameter] = is_only_received ? 0 : take(parameter);
     }
     if (!values.empty()) turns_.push_back(wire_.start_sum(rank_, values));
   }

@@ -56,7 +56,7 @@ std::optional<Gradients> oracle(int seed, int round, int world) {
   return sums;
 }
 
-Schedule first_schedule(int seed) {
+Schedule first_schedule(int seed, int world) {
   std::vector<Item> items;
   Bits slotted;
   for (int parameter = 0; parameter < kParameters; ++parameter) {
@@ -69,6 +69,7 @@ Schedule first_schedule(int seed) {
   policy.sizes.alignment = 16;
   policy.skips_missing = seed % 3 == 1;
   policy.is_fixed = seed % 3 == 2;
+  policy.sends_one_way = seed % 3 == 0 && world == 2;
   return {items, slotted, policy};
 }
 
@@ -112,7 +113,7 @@ void simulate(int world, int seed) {
   run_ranks(world, [&](int rank) {
     Impatient vigil;
     SocketChannel channel({rank, members}, outgoing[rank], incoming[rank], vigil);
-    Schedule schedule = first_schedule(seed);
+    Schedule schedule = first_schedule(seed, world);
     for (int round = 0; round < 3 * kPhase; ++round) {
       Numbers cargo(schedule, wire, rank);
       const int64_t exchanges = channel.exchanges();

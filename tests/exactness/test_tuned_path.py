@@ -75,6 +75,22 @@ def test_only_gradients_that_some_rank_has_are_sent(transport):
         assert stats.last.bytes_repaired == 0
 
 
+def test_a_pair_sends_one_way_what_only_one_of_them_has(monkeypatch):
+    def own_head(model, raw, rank, step):
+        mse(model(batch(), head=rank)).backward()
+
+    def body(rank, world):
+        subject = Subject(rank, world, cases.ThreeHeads)
+        subject.check_steps(6, own_head)
+        with torch.profiler.profile() as profile:
+            subject.check_steps(1, own_head)
+        return {"c10d::send", "c10d::recv_"} <= {event.name for event in profile.events()}
+
+    monkeypatch.setenv("FLEXREDUCE_SHM", "0")
+    assert run_ranks(body, world=2) == [True] * 2
+    assert run_ranks(body, world=3) == [False] * 3
+
+
 def test_a_late_gradient_is_repaired_and_counted(transport):
     histories = check_case(hard_cases.hook_runs_a_backward_on_a_sent_layer, steps=4)
     assert [history[3].last.late_gradients for history in histories] == [2, 0]

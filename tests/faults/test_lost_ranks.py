@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import nn
 
 from flexreduce import RankLostError
-from support.cases import Net
+from support.cases import Net, ThreeHeads, task_head_per_rank
 from support.faults import listen_to_log, net_with_buffers, step_that_calls
 from support.launch import torchrun
 from support.oracle import Subject
@@ -42,6 +42,20 @@ def test_a_killed_rank_is_named_promptly_whatever_the_timeout(world, steps_befor
     before = set(os.listdir("/dev/shm"))
     assert run_ranks(body, world, timeout=1800, may_die=[1])[1] == DIED
     assert not [name for name in set(os.listdir("/dev/shm")) - before if "flex" in name]
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
+def test_a_rank_lost_while_the_ranks_use_different_heads_is_named(number):
+    def body(rank, world):
+        subject = Subject(rank, world, ThreeHeads)
+        subject.check_steps(3, task_head_per_rank.step)
+        subject.raw.zero_grad()
+        if rank == 1:
+            subject.raw.stem[0].weight.register_hook(lambda _: signal_self(number)())
+        with pytest.raises(RankLostError, match=r"rank 1 (is gone|has not)"):
+            subject.run(task_head_per_rank.step)
+
+    run_ranks(body, timeout=5, never_return=[1])
 
 
 def test_a_death_is_seen_past_the_dead_ranks_data_loader():
