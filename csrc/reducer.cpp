@@ -272,7 +272,8 @@ void Reducer::record(const Outcome& outcome) {
   open_.reset();
   if (std::exchange(is_capturing_, false)) buffers_.pin();
   const bool left_the_cpu = outcome.merged.has(Summary::kStrangers) && !registry_.is_all_on_cpu();
-  if (route_.shared && (ran_out || left_the_cpu)) choose_shared_memory(false);
+  const bool needs_cpu = route_.shared || schedule_.policy().sends_one_way;
+  if (needs_cpu && (ran_out || left_the_cpu)) choose_shared_memory(false);
   buffers_.follow_layout();
   if (ran_out) owner_->notice("shared_memory_full", "");
 }

@@ -129,7 +129,7 @@ void Shipment::launch(int bucket, const Plan& plan) {
   for (int index : layout().buckets()[bucket].parameters) {
     if (!plan.slots[index]) continue;
     // A gradient that nobody foresaw, in a slot that the peer alone fills, is left for the repair.
-    const bool is_only_received = plan.one_way[channel_->team.rank == 0][index];
+    const bool is_only_received = plan.received_by(channel_->team.rank)[index];
     writes.push_back({index, is_only_received ? at::Tensor() : sendable(registry_[index])});
   }
   if (writes.empty()) return;
@@ -164,7 +164,7 @@ void Shipment::send_by_group(int bucket, const Plan& plan, const Packing& packin
     }
     for (int sender : {0, 1}) {
       for (const Run& run : layout().runs(bucket, plan.one_way[sender])) {
-        route_.group.start_one_way(flat.narrow(0, run.offset, run.count), sender);
+        route_.group.start_one_way(flat.narrow(0, run.offset, run.count), sender, bucket);
       }
     }
   });

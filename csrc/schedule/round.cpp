@@ -61,8 +61,27 @@ void Round::settle(int parameter) {
 
 void Round::launch_settled() {
   while (next_bucket_ < static_cast<int>(unsettled_.size()) && unsettled_[next_bucket_] == 0) {
-    cargo_.launch(next_bucket_, agreed_plan());
+    if (next_bucket_ == 0) launch_receipts();
+    if (!launched_ahead_[next_bucket_]) cargo_.launch(next_bucket_, agreed_plan());
     ++next_bucket_;
+  }
+}
+
+// A bucket that this rank only receives holds no collective, so it need not keep its turn. In its
+// turn, word that this rank is ready for it would queue behind all that this rank sends.
+void Round::launch_receipts() {
+  const Plan& plan = agreed_plan();
+  const Bits& received = plan.received_by(channel_->team.rank);
+  if (!received.any()) return;
+  const auto needs_turn = [&](int parameter) {
+    return plan.slots[parameter] != received[parameter];
+  };
+  for (size_t bucket = 0; bucket < unsettled_.size(); ++bucket) {
+    const std::vector<int>& parameters = schedule_.layout().buckets()[bucket].parameters;
+    if (unsettled_[bucket] || std::any_of(parameters.begin(), parameters.end(), needs_turn))
+      continue;
+    cargo_.launch(static_cast<int>(bucket), plan);
+    launched_ahead_.set(bucket);
   }
 }
 

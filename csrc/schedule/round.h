@@ -1,7 +1,7 @@
 // One synchronising backward on one rank: when buckets launch, and what is agreed at its close.
 //
 // A round is told what to wait for, but it is exact whatever it was told. Every bucket launches
-// once, in order, with the same plan on every rank, and the close repairs what the buckets missed.
+// once, with the same plan on every rank. Collectives go in order, and the close repairs the rest.
 #pragma once
 
 #include <optional>
@@ -75,6 +75,7 @@ class Round {
 
  private:
   void launch_settled();
+  void launch_receipts();
   void ask_for(const Bits& wanted);
   const Plan& agreed_plan();
   std::vector<int> last_arrivals() const;
@@ -89,6 +90,7 @@ class Round {
   bool foreign_is_safe_ = false;
   std::vector<int> unsettled_;  // By bucket.
   int next_bucket_ = 0;
+  Bits launched_ahead_;
   std::optional<Plan> plan_;
   bool is_agreeing_ = false;
   std::vector<int> arrivals_;

@@ -23,6 +23,8 @@ struct Policy {
 };
 
 struct Plan {
+  const Bits& received_by(int rank) const { return one_way[rank == 0]; }
+
   Bits slots;                   // Those that travel.
   std::array<Bits, 2> one_way;  // Those of them that go one way, by the rank that sends them.
 };

@@ -33,13 +33,12 @@ bool Group::is_gloo_pair() const {
   return size() == 2 && has_cpu && group_->getBackend(c10::kCPU)->getBackendName() == "gloo";
 }
 
-void Group::start_one_way(const at::Tensor& tensor, int sender) {
-  constexpr int kTag = 0x666c6578;  // Apart from the user's own sends.
-  if (!tensor.is_cpu()) return start_sum(tensor);
+void Group::start_one_way(const at::Tensor& tensor, int sender, int lane) {
+  const int tag = 0x666c6578 + lane;  // Apart from the user's own sends.
   std::vector<at::Tensor> tensors{tensor};
   try {
-    transfers_.push_back(sender == group_->getRank() ? group_->send(tensors, 1 - sender, kTag)
-                                                     : group_->recv(tensors, sender, kTag));
+    transfers_.push_back(sender == group_->getRank() ? group_->send(tensors, 1 - sender, tag)
+                                                     : group_->recv(tensors, sender, tag));
   } catch (const std::exception& error) {  // Unlike a collective, it notices a dead peer at once.
     throw GroupError(error.what());
   }

@@ -29,7 +29,8 @@ class Group {
   void start_sum(const at::Tensor& tensor);
   // Starts a sum to which one rank of a pair gives only zeros. It leaves the link's other direction
   // free. With more ranks a ring is faster than sending to each, and NCCL runs one thing at a time.
-  void start_one_way(const at::Tensor& tensor, int sender);
+  // These match by their order within a `lane`, and not by their order among collectives.
+  void start_one_way(const at::Tensor& tensor, int sender, int lane);
   // Orders the current streams after every sum that was started. Only CPU sums block the host.
   void finish_sums();
   // Every rank's tensor, stacked.

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <condition_variable>
-#include <deque>
 #include <map>
 #include <mutex>
 
@@ -13,15 +12,17 @@ namespace flexreduce {
 
 using Gradients = std::map<int, int64_t>;  // By parameter. One that is absent is None.
 
+using Turn = std::pair<int, int>;
+
 class Wire {
  public:
   explicit Wire(int world) : issued_(world) {}
 
   // A collective matches its peers by order alone, so they must name the same parameters.
-  size_t start_sum(int rank, const Gradients& values) {
+  // Each lane has its own order. Collectives share one, and one-way sends have one per bucket.
+  Turn start_sum(int rank, const Gradients& values, int lane = -1) {
     const std::lock_guard lock(mutex_);
-    const size_t turn = issued_[rank]++;
-    if (turn == sums_.size()) sums_.emplace_back();
+    const Turn turn{lane, issued_[rank][lane]++};
     Gradients& sum = sums_[turn].values;
     for (const auto& [parameter, value] : values) {
       EXPECT(sums_[turn].ranks == 0 || sum.count(parameter));
@@ -32,7 +33,7 @@ class Wire {
     return turn;
   }
 
-  Gradients finish_sum(size_t turn) {
+  Gradients finish_sum(Turn turn) {
     std::unique_lock lock(mutex_);
     changed_.wait(lock, [&] { return sums_[turn].ranks == issued_.size(); });
     return sums_[turn].values;
@@ -46,8 +47,8 @@ class Wire {
 
   std::mutex mutex_;
   std::condition_variable changed_;
-  std::vector<size_t> issued_;
-  std::deque<Sum> sums_;
+  std::vector<std::map<int, int>> issued_;
+  std::map<Turn, Sum> sums_;
 };
 
 class Numbers final : public Cargo {
@@ -66,15 +67,18 @@ class Numbers final : public Cargo {
   std::vector<Item> enrol_strangers() override { return schedule_.items(); }
 
   void launch(int bucket, const Plan& plan) override {
-    EXPECT(bucket == launches_++);
-    Gradients values;
+    EXPECT(!launched_[bucket]);
+    launched_.set(bucket);
+    Gradients summed, one_way;
     for (int parameter : schedule_.layout().buckets()[bucket].parameters) {
       if (!plan.slots[parameter]) continue;
-      const bool is_only_received = plan.one_way[rank_ == 0][parameter];
+      const bool is_only_received = plan.received_by(rank_)[parameter];
       if (!is_only_received && unsent.count(parameter)) sent_.set(parameter);
+      Gradients& values = (plan.one_way[0] | plan.one_way[1])[parameter] ? one_way : summed;
       values[parameter] = is_only_received ? 0 : take(parameter);
     }
-    if (!values.empty()) turns_.push_back(wire_.start_sum(rank_, values));
+    if (!summed.empty()) turns_.push_back(wire_.start_sum(rank_, summed));
+    if (!one_way.empty()) turns_.push_back(wire_.start_sum(rank_, one_way, bucket));
   }
 
   std::optional<std::string> account(Summary& summary) override {
@@ -84,7 +88,7 @@ class Numbers final : public Cargo {
   }
 
   void publish(const Bits& sent) override {
-    for (size_t turn : turns_) {
+    for (Turn turn : turns_) {
       for (const auto& [parameter, sum] : wire_.finish_sum(turn)) {
         if (sent[parameter]) published[parameter] = sum;
       }
@@ -111,9 +115,9 @@ class Numbers final : public Cargo {
   const Schedule& schedule_;
   Wire& wire_;
   const int rank_;
-  int launches_ = 0;
+  Bits launched_;
   Bits sent_;
-  std::vector<size_t> turns_;
+  std::vector<Turn> turns_;
 };
 
 }  // namespace flexreduce
