@@ -1,0 +1,83 @@
+"""Runs each Python block of the manual in two ranks, and follows its links."""
+
+import re
+
+import pytest
+import torch
+from accelerate import Accelerator
+from transformers import Trainer, TrainingArguments
+
+from flexreduce import FlexDDP
+from support import model_cases
+from support.cases import Net, batch
+from support.frameworks import pose_as_torchrun
+from support.launch import ROOT
+from support.ranks import run_ranks
+
+PAGES = [*ROOT.glob("*.md"), *sorted(ROOT.glob("docs/*.md"))]
+BLOCKS = {
+    f"{page.stem}-{at}": block
+    for page in sorted(PAGES)
+    for at, block in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+}
+
+
+def names_for(block, rank, folder):
+    """What the block takes for granted."""
+    module = Net()
+    torch.manual_seed(rank)
+    names = {"rank": rank, "module": module, "batches": [batch() for _ in range(6)]}
+    names["optimizer"] = torch.optim.SGD(module.parameters(), lr=0.1)
+    if "trainer.train" in block:
+        rows = [{"input_ids": row, "labels": row} for row in torch.randint(4, 9, (16, 6))]
+        arguments = TrainingArguments(folder, use_cpu=True, max_steps=2, save_strategy="no")
+        names["trainer"] = Trainer(model_cases.esm(), arguments, train_dataset=rows)
+    elif "accelerator" in block:
+        names["accelerator"] = Accelerator(cpu=True)
+    elif "FlexDDP(" not in block:
+        names["model"] = FlexDDP(module)
+    return names
+
+
+@pytest.mark.parametrize("block", BLOCKS.values(), ids=BLOCKS)
+def test_a_block_runs_and_keeps_the_replicas_identical(block, tmp_path):
+    def body(rank, world):
+        pose_as_torchrun(rank, world)
+        exec(block, names := names_for(block, rank, tmp_path))
+        (names.get("model") or names["trainer"].model_wrapped).check_replicas()
+
+    run_ranks(body)
+
+
+def test_the_retry_loop_survives_failures_in_forward_and_in_backward(tmp_path):
+    (block,) = [block for block in BLOCKS.values() if "OutOfMemoryError" in block]
+
+    def body(rank, world):
+        names, sizes = names_for(block, rank, tmp_path), []
+
+        def run_out(*_):
+            raise torch.OutOfMemoryError
+
+        def watch(layer, inputs, output):
+            sizes.append(len(output))
+            if rank == 1 and len(sizes) == 2:
+                output.register_hook(run_out)
+            if rank == 1 and len(sizes) == 5:
+                run_out()
+
+        names["module"].layers[1].register_forward_hook(watch)
+        exec(block, names)
+        names["model"].check_replicas()
+        return sizes
+
+    assert run_ranks(body) == [[4, 4, 2, 4, 4, 4, 4]] * 2
+
+
+@pytest.mark.parametrize("page", sorted(PAGES), ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for name, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / (name or page.name)
+        assert target.exists(), name
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+            assert anchor in [heading.replace(" ", "-") for heading in headings], anchor
