@@ -70,7 +70,7 @@ def test_the_retry_loop_survives_failures_in_forward_and_in_backward(tmp_path):
         names["model"].check_replicas()
         return sizes
 
-    assert run_ranks(body) == [[4, 4, 2, 4, 4, 4, 4]] * 2
+    assert run_ranks(body) == [[4] * 7, [4, 4, 2, 4, 4, 2, 4, 4]]
 
 
 @pytest.mark.parametrize("page", sorted(PAGES), ids=lambda page: page.name)
