@@ -8,8 +8,8 @@ TORCHRUN := $(BIN)/python -m torch.distributed.run --standalone --nproc-per-node
 CORE_TESTS := tests/kernels tests/exactness tests/surface tests/faults tests/streams
 CXX_FILES = $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu')
 
-.PHONY: demo test lint format benchmark benchmark-link test-torch test-cuda-build test-gpu \
-        test-install soak sanitize build
+.PHONY: demo test lint format benchmark benchmark-link benchmark-scaling test-torch \
+        test-cuda-build test-gpu test-install soak sanitize build
 
 demo: build
 	$(TORCHRUN) examples/finetune.py $(ARGS)
@@ -43,6 +43,9 @@ benchmark: build
 
 benchmark-link: build
 	benchmarks/two_hosts.sh $(BIN)/python -m benchmarks.run --tokens 256 --link-gbit 1 $(ARGS)
+
+benchmark-scaling: build
+	$(BIN)/python -m benchmarks.scaling
 
 # The tests that need no framework, on any torch: make test-torch TORCH=2.11.0 PYTHON=python3.10
 test-torch: .venv-$(TORCH)/.ready-core

@@ -9,6 +9,11 @@ from typing import Any
 Run = dict[str, Any]  # As saved: "setting", "machine" and "results".
 
 
+def _is_resolved(row: dict[str, Any]) -> bool:
+    """False where steps vary so much that the baseline's overhead might be nothing at all."""
+    return bool(row["ratio_interval"][1] < 100)
+
+
 def table(run: Run) -> str:
     lines = [
         "| Workload | Step, no wrapper | Step, baseline | Step, FlexDDP | Overhead, baseline "
@@ -25,6 +30,8 @@ def table(run: Run) -> str:
     ]
     for row in run["results"]:
         ratio = "{:.2f} ({:.2f} to {:.2f})".format(row["ratio"], *row["ratio_interval"])
+        if not _is_resolved(row):
+            ratio = f"{row['ratio']:.2f} (within noise)"
         target = "" if row["target"] is None else f"{row['target']:.2f}"
         cells = [row["title"], *(f"{row[key]:.1f}" for key in times), ratio, target]
         lines.append(f"| {' | '.join(cells)} |")
@@ -35,12 +42,13 @@ def table(run: Run) -> str:
 def draw(runs: Sequence[Run], path: Path) -> None:
     from matplotlib.figure import Figure
 
-    titles = list(dict.fromkeys(row["title"] for run in runs for row in run["results"]))
+    drawn = [list(filter(_is_resolved, run["results"])) for run in runs]
+    titles = list(dict.fromkeys(row["title"] for rows in drawn for row in rows))
     figure = Figure(figsize=(2.8 + 3.6 * len(runs), 1.3 + 0.42 * len(titles)), layout="constrained")
     for axes, run in zip(
         figure.subplots(1, len(runs), sharey=True, squeeze=False)[0], runs, strict=True
     ):
-        rows = run["results"]
+        rows = drawn[runs.index(run)]
         for key, name, colour, shift in [
             ("baseline_overhead", "Native DDP at its best", "#b4b9c2", -0.2),
             ("flexddp_overhead", "FlexDDP", "#1f66c1", 0.2),

@@ -44,9 +44,13 @@ def test_a_block_runs_and_keeps_the_replicas_identical(block, tmp_path):
     def body(rank, world):
         pose_as_torchrun(rank, world)
         exec(block, names := names_for(block, rank, tmp_path))
-        (names.get("model") or names["trainer"].model_wrapped).check_replicas()
+        if "Strategy" in block:
+            return [type(names[key].strategy).__name__[:7] for key in ("trainer", "fabric")]
+        model = names["trainer"].model_wrapped if "trainer" in names else names["model"]
+        model.check_replicas()
+        return [type(model).__name__]
 
-    run_ranks(body)
+    assert {name for names in run_ranks(body) for name in names} == {"FlexDDP"}
 
 
 def test_the_retry_loop_survives_failures_in_forward_and_in_backward(tmp_path):
