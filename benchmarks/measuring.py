@@ -146,6 +146,7 @@ def measure(workload: Workload, plan: Plan) -> Result:
     best = min(range(len(others)), key=lambda at: overhead(others[at], alone))
     stats = ours.model.stats()
     used_bytes = (stats.total.bytes_sent + stats.total.bytes_repaired) / stats.rounds
+    has_target = stats.transport == "shared_memory" or plan.link_gbit == 1
     return Result(
         title=workload.title,
         baseline=baselines[best].name,
@@ -156,7 +157,7 @@ def measure(workload: Workload, plan: Plan) -> Result:
         flexddp_overhead=overhead(flexible, alone),
         ratio=overhead(flexible, alone) / overhead(others[best], alone),
         ratio_interval=_ratio_interval(flexible, others[best], alone),
-        target=workload.targets[not plan.is_one_host],
+        target=workload.targets[not plan.is_one_host] if has_target else None,
         floor=_floor(used_bytes, plan),
         used_megabytes=used_bytes / 1e6,
         transport=stats.transport,

@@ -92,6 +92,7 @@ PYBIND11_MODULE(_C, module) {
       .def(py::init(&make_reducer))
       .def("connect_sockets", locked(&Reducer::connect_sockets))
       .def("connect_through_group", locked(&Reducer::connect_through_group))
+      .def("note_one_host", locked(&Reducer::note_one_host))
       .def("map_shared_memory", locked(&Reducer::map_shared_memory))
       .def("choose_shared_memory", locked(&Reducer::choose_shared_memory))
       .def("set_comm_hook", &set_comm_hook)

@@ -99,6 +99,11 @@ void Reducer::connect_through_group() {
   channel_ = std::make_unique<GroupChannel>(team_, route_.group);
 }
 
+void Reducer::note_one_host() {
+  route_.is_one_host = true;
+  apply_policy();
+}
+
 void Reducer::map_shared_memory(int descriptor) {
   route_.shared =
       std::make_unique<SharedSum>(descriptor, team_.rank, team_.size(), static_cast<Vigil&>(*this));

@@ -39,6 +39,7 @@ class Reducer final : public Observer, private Vigil {
 
   void connect_sockets(const std::vector<int>& outgoing, const std::vector<int>& incoming);
   void connect_through_group();
+  void note_one_host();
   void map_shared_memory(int descriptor);
   // Every rank must say the same, after `map_shared_memory` if it is to be used.
   void choose_shared_memory(bool is_used);

@@ -16,11 +16,11 @@ Policy Route::policy(std::vector<int64_t> capacities, bool is_all_cpu) const {
     // A bucket is packed while its gradients, and the tensors that hold them, are still in cache.
     sizes.capacities = {kMiB};
     sizes.most_slots = 32;
-  } else if (is_all_cpu && !hook) {
+  } else if (is_all_cpu && !hook && !is_one_host) {
     // Small buckets keep a slow link busy, but a ring sends each in as many pieces as it has ranks.
     sizes.capacities = {kMiB, std::clamp(group.size() * kMiB / 2, kMiB, 25 * kMiB)};
   } else {
-    sizes.capacities = {kMiB, 25 * kMiB};  // DDP's sizes, which NCCL and hooks are tuned for.
+    sizes.capacities = {kMiB, 25 * kMiB};  // DDP's sizes, which suit NCCL, hooks and loopback.
   }
   policy.skips_missing = shared != nullptr;
   policy.is_fixed = hook != nullptr;

@@ -22,6 +22,7 @@ struct Route {
 
   Group group;
   ForeignWatch foreign;
+  bool is_one_host = false;
   std::unique_ptr<SharedSum> shared;  // Null when there is a hook.
   std::unique_ptr<c10d::CommHookInterface> hook;
 };

@@ -44,6 +44,8 @@ def connect(
         *peers.gather([os.urandom(16).hex(), _network_identity(), place]), strict=True
     )
     secret, is_one_host = secrets[0], len(set(networks)) == 1
+    if is_one_host:
+        core.note_one_host()
 
     links = sockets.open_links(peers, secret.encode(), is_one_host)
     if isinstance(links, str):
