@@ -24,6 +24,7 @@ from torch.nn.parallel import DistributedDataParallel
 from flexreduce import FlexDDP
 
 HELD_OUT_ROWS = 8
+STEPS_PER_EVALUATION = 10
 
 
 class LayerDrop(nn.Module):
@@ -45,7 +46,7 @@ def parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument("--wrapper", choices=["flexddp", "ddp"], default="flexddp")
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a GPT-2: name or folder")
-    parser.add_argument("--steps", type=int, default=40)
+    parser.add_argument("--steps", type=int, default=80)
     parser.add_argument("--tokens", type=int, default=128, help="per rank and step")
     parser.add_argument("--layer-drop", type=float, default=0.15, help="chance to skip a layer")
     parser.add_argument("--lr", type=float, default=1e-4)
@@ -115,7 +116,7 @@ def describe_step(model: nn.Module, loss: Tensor) -> str:
     return f"loss {sum(losses) / len(losses):6.3f}   layers by rank: {' '.join(patterns)}"
 
 
-def train(model: nn.Module, rows: Tensor, steps: int, lr: float) -> None:
+def train(model: nn.Module, rows: Tensor, held_out: Tensor, steps: int, lr: float) -> None:
     optimizer = torch.optim.AdamW(model.parameters(), lr=lr, fused=True)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.1, total_iters=steps)
     started = time.monotonic()
@@ -128,6 +129,8 @@ def train(model: nn.Module, rows: Tensor, steps: int, lr: float) -> None:
         schedule.step()
         seconds = time.monotonic() - started
         say(f"step {step + 1:3}/{steps}  {seconds:4.0f} s   {describe_step(model, loss)}")
+        if (step + 1) % STEPS_PER_EVALUATION == 0:  # Dropped layers make a step's own loss noisy.
+            say(f"Held-out loss after {step + 1} steps: {held_out_loss(model, held_out):.3f}")
 
 
 def main() -> None:
@@ -150,7 +153,7 @@ def main() -> None:
 
     before = held_out_loss(module, held_out)
     say(f"Held-out loss before training: {before:.3f}")
-    train(model, rows, arguments.steps, arguments.lr)
+    train(model, rows, held_out, arguments.steps, arguments.lr)
     say(f"Held-out loss: {before:.3f} -> {held_out_loss(module, held_out):.3f}")
 
     if isinstance(model, FlexDDP):
