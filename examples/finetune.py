@@ -79,7 +79,7 @@ def say(text: str) -> None:
 def load_model(name: str, layer_drop: float) -> nn.Module:
     model: Any = transformers.GPT2LMHeadModel.from_pretrained(name, use_cache=False)
     model.loss_type = "ForCausalLM"
-    model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": True})
+    model.activation_checkpointing_enable({"use_reentrant": True})
     blocks, dice = model.transformer.h, random.Random(dist.get_rank())
     for index in range(1, len(blocks)):  # A pretrained GPT-2 is lost without its first block.
         blocks[index] = LayerDrop(blocks[index], layer_drop, dice)

@@ -20,8 +20,8 @@ config = EsmConfig(
 proteins = [{"input_ids": row, "labels": row} for row in torch.randint(4, 24, (64, 16))]
 arguments = TrainingArguments(
     max_steps=10,
-    gradient_checkpointing=True,
-    gradient_checkpointing_kwargs={"use_reentrant": True},
+    activation_checkpointing=True,
+    activation_checkpointing_kwargs={"use_reentrant": True},
     use_cpu=not torch.cuda.is_available(),
     save_strategy="no",
 )
