@@ -35,7 +35,7 @@ def cut(rank, world):
         subject.run(unplug)
         subject.run()
     except RankLostError as error:
-        print(f"RankLostError on {rank}: {error}", flush=True)
+        os.write(1, f"RankLostError on {rank}: {error}\n".encode())  # One write, so one line.
     if rank == 2:  # torchrun's own farewell needs the link.
         time.sleep(5)
         subprocess.run(["ip", "link", "set", "link0", "up"])
