@@ -1,7 +1,5 @@
 #include "reducer.h"
 
-#include <thread>
-
 #include "transport/group_channel.h"
 
 namespace flexreduce {
@@ -160,6 +158,7 @@ void Reducer::begin_forward() {
 void Reducer::prepare_for_backward(bool is_capturing) {
   track_parameters();
   if (open_) return;  // A forward inside a running backward joins that round.
+  caller_thread_ = std::this_thread::get_id();
   caller_streams_ = Streams::of_caller(registry_.devices());
   is_capturing_ = is_capturing;
 }
@@ -298,6 +297,9 @@ void Reducer::fail_round() noexcept {
     has_failed_round_ = true;
     return;
   }
+  // A device's thread may be the last to let go of a failed task. The caller is then already in its
+  // `except`, and a gradient that was published now could outlive its `zero_grad`.
+  if (std::this_thread::get_id() != caller_thread_) open_->shipment.become_shadow();
   try {
     finish_round(own_failure());
   } catch (...) {  // The backward's own exception is on its way to the user.

@@ -1,6 +1,8 @@
 // Joins the parts: autograd's events drive a round, which moves gradients over a route.
 #pragma once
 
+#include <thread>
+
 #include "autograd/observer.h"
 #include "gradients/shipment.h"
 #include "schedule/ledger.h"
@@ -124,6 +126,7 @@ class Reducer final : public Observer, private Vigil {
   std::optional<std::string> breakdown_;
 
   double divisor_;
+  std::thread::id caller_thread_;
   std::vector<c10::Stream> caller_streams_;
   const char* overlap_off_ = nullptr;
   bool are_graphs_promised_equal_ = false;

@@ -42,9 +42,10 @@ void Shipment::before_accumulating(Parameter& parameter) {
 }
 
 at::Tensor Shipment::sendable(Parameter& parameter) const {
+  if (is_shadow_) return {};
   const at::Tensor& gradient = parameter.grad();
   const bool is_dense = gradient.defined() && gradient.layout() == at::kStrided;
-  return is_dense && parameter.is_agreed && !is_shadow_ ? gradient : at::Tensor();
+  return is_dense && parameter.is_agreed ? gradient : at::Tensor();
 }
 
 bool Shipment::can_live_in_slot(const Parameter& parameter, const at::Tensor& gradient) const {

@@ -1,5 +1,7 @@
 """Ranks that are all there, but differ in their models or in how their backwards went."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 from torch import nn
@@ -43,6 +45,26 @@ def test_a_failed_backward_is_named_and_all_go_on(build, failing, steps_before):
             subject.check_steps(3, cases.layerdrop.step)
 
     run_ranks(body, world=3)
+
+
+def test_a_round_that_fails_on_another_thread_publishes_nothing():
+    """On an accelerator, that thread may be running while the caller is already in zero_grad."""
+
+    def body(rank, world):
+        subject = Subject(rank, world, cases.ThreeHeads)
+        subject.check_steps(3, cases.task_head_per_rank.step)
+        subject.raw.zero_grad()
+        loss = mse(subject.model(batch(), head=rank))
+        if rank == 1:
+            subject.raw.stem[0].bias.register_hook(lambda _: out_of_memory())
+        with (
+            ThreadPoolExecutor() as pool,
+            pytest.raises((PeerBackwardError, torch.OutOfMemoryError)),
+        ):
+            pool.submit(loss.backward).result()
+        return subject.raw.heads[0].weight.grad is None
+
+    assert run_ranks(body) == [False, True]
 
 
 @pytest.mark.parametrize(
