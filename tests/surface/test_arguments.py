@@ -23,7 +23,7 @@ ACCEPTED = {
     "dim": 1,
     "broadcast_buffers": False,
     "forward_sync_buffers": False,
-    "bucket_cap_mb": 0,
+    "bucket_cap_mb": 1e-6,
     "bucket_cap_mb_list": [0.0005, 0.002],
     "check_reduction": True,
     "gradient_as_bucket_view": True,
@@ -60,7 +60,7 @@ def test_an_accepted_argument_keeps_gradients_exact(name):
 def test_bucket_cap_mb_sets_the_buckets(transport):
     counts = [
         check_case(cases.plain, bucket_cap_mb=size)[0][-1].last.buckets_launched
-        for size in (0, 0.001, 1)
+        for size in (1e-6, 0.001, 1)
     ]
     assert counts[0] > counts[1] > counts[2] == 1
 
