@@ -41,7 +41,7 @@ def test_wrapping_and_deleting_leaks_nothing():
 
 @pytest.mark.soak
 def test_memory_is_flat_over_10000_steps_of_changing_graphs():
-    kinds = [cases.reentrant_layerdrop, cases.layerdrop, cases.accumulate, cases.reentrant_nested]
+    kinds = [cases.reentrant_layerdrop, cases.layerdrop, cases.accumulate, cases.two_forwards]
 
     def body(rank, world):
         subject = Subject(rank, world)
