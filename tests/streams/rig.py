@@ -68,8 +68,8 @@ class Stack(nn.Module):
             device().record_stream(output, outer)
         return output
 
-    def forward(self, path=range(DEPTH), checkpointed=(), in_backward=None):
-        x = torch.randn(4, 8, dtype=torch.float64)
+    def forward(self, path=range(DEPTH), checkpointed=(), in_backward=None, x=None):
+        x = torch.randn(4, 8, dtype=torch.float64) if x is None else x
         for index in path:
             if index in checkpointed:
                 x = checkpoint(

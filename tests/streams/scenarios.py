@@ -96,6 +96,34 @@ def failed_backward(rank, world):
     rig.check_steps(dense, 3)
 
 
+def failure_after_the_last_bucket(rank, world):
+    """The engine joins no stream after a failure, and no pack is left that would."""
+
+    def run_out(_):
+        raise torch.OutOfMemoryError("scripted")
+
+    @torch.enable_grad()
+    def unplanned_then_failing(_):
+        with on_stream(SIDE_STREAMS[-1]):
+            x = torch.ones(2, 8, dtype=torch.float64, device="sim:0", requires_grad=True) * 1
+            x.register_hook(run_out)
+            loss = rig.raw.layers[-1](x).sum()
+            loss.backward()
+
+    def all_but_the_last_layer(model, raw, rank, step):
+        model(range(DEPTH - 1)).backward()
+
+    rig = Rig(rank, world, SIDE_STREAMS)
+    rig.check_steps(all_but_the_last_layer)
+    rows = torch.randn(4, 8, dtype=torch.float64, requires_grad=True) * 1
+    rows.register_hook(unplanned_then_failing)
+    with pytest.raises(torch.OutOfMemoryError):
+        rig.model(range(DEPTH - 1), x=rows).backward()
+    rig.model._check_reducer_finalized()
+    assert rig.gradients().layers[-1].weight.grad is not None
+    rig.check_order()
+
+
 def several_devices(rank, world):
     rig = Rig(rank, world, places=["sim:0", "sim:0", "sim:1", "sim:1", "cpu", "sim:0"])
     for step_of in (dense, changing, late):
@@ -112,6 +140,7 @@ ALL = [
     narrow_wire,
     new_layout,
     comm_hook,
+    failure_after_the_last_bucket,
     failed_backward,
     several_devices,
 ]
