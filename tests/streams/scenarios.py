@@ -89,7 +89,7 @@ def failed_backward(rank, world):
     loss = rig.model(in_backward=late_then_failing)
     with pytest.raises((PeerBackwardError, torch.OutOfMemoryError)), on_stream(7):
         loss.backward()
-    rig.model._check_reducer_finalized()
+    rig.await_failed_round()
     rig.gradients()
     rig.check_order()
     rig.raw.zero_grad()
@@ -119,7 +119,7 @@ def failure_after_the_last_bucket(rank, world):
     rows.register_hook(unplanned_then_failing)
     with pytest.raises(torch.OutOfMemoryError):
         rig.model(range(DEPTH - 1), x=rows).backward()
-    rig.model._check_reducer_finalized()
+    rig.await_failed_round()
     assert rig.gradients().layers[-1].weight.grad is not None
     rig.check_order()
 
