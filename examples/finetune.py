@@ -46,7 +46,7 @@ def parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument("--wrapper", choices=["flexddp", "ddp"], default="flexddp")
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a GPT-2: name or folder")
-    parser.add_argument("--steps", type=int, default=80)
+    parser.add_argument("--steps", type=int, default=40)
     parser.add_argument("--tokens", type=int, default=128, help="per rank and step")
     parser.add_argument("--layer-drop", type=float, default=0.15, help="chance to skip a layer")
     parser.add_argument("--lr", type=float, default=1e-4)
