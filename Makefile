@@ -1,6 +1,7 @@
 PYTHON ?= python3
 TORCH ?= 2.13.0
 VENV ?= .venv
+RESULTS ?= gpu-results
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 PYTEST := $(BIN)/python -m pytest -q --timeout 600
@@ -61,10 +62,9 @@ test-torch: .venv-$(TORCH)/.ready-core
 test-cuda-build:
 	TORCH_CUDA_ARCH_LIST='8.0;9.0' $(MAKE) test-torch TORCH=2.14.1
 
-# Offline, in the Python that is already there, which needs only torch and pytest.
+# Offline, in the Python that is already there, which needs only torch, ninja and pytest.
 test-gpu:
-	PYTHONPATH=src $(PYTHON) -m pytest -q tests/gpu $(ARGS)
-	PYTHONPATH=src $(PYTHON) -m benchmarks.gpu
+	tests/gpu/run.sh $(PYTHON) $(RESULTS) $(ARGS)
 
 test-install: build
 	$(PYTEST) -m install $(ARGS)

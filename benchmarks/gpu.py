@@ -1,67 +1,137 @@
-"""On one GPU: the pack's bandwidth against a device copy, and the reducer against native DDP's.
+"""On one GPU: the pack against a device copy, and FlexDDP against native DDP's best flags.
 
-python -m benchmarks.gpu
+    python -m benchmarks.gpu [RESULTS.json]
+
+With one rank NCCL has nothing to send, so an overhead here is the wrapper's own cost. The file is
+rewritten after each figure, so a run that is cut short keeps what it has measured.
 """
 
+import importlib.util
+import json
 import random
 import statistics
 import sys
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import nn
 
+from benchmarks import rivals
 from benchmarks.measuring import Plan, measure
-from benchmarks.workloads import Step, small_layers
+from benchmarks.workloads import WORKLOADS, Step, Workload, small_layers
 from flexreduce._build import load
 
-LEAST_BANDWIDTH_SHARE = 0.85
-MOST_OVERHEAD_RATIO = 0.5
+LEAST_BANDWIDTH_SHARE = 0.85  # Of our own kernels. ATen's need two passes, and have no target.
+TOKENS = 4096
+Figure = dict[str, Any]
 
 
-def _seconds(call: Callable[[], object], result: torch.Tensor) -> float:
-    result[0].item()
-    started = time.perf_counter()
+def _device_seconds(call: Callable[[], object]) -> float:
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    torch.cuda._sleep(50_000_000)  # The host enqueues all the calls before the first one runs.
+    start.record()
     for _ in range(20):
         call()
-    result[0].item()
-    return time.perf_counter() - started
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) / 1000 / 20
 
 
-def bandwidth_share(device: torch.device) -> float:
+def pack_bandwidth(device: torch.device, kernels: str) -> Figure:
     """About 250 MB in 120 tensors, which is more than a GPU's cache holds."""
     dice = random.Random(0)
     counts = [4 * dice.randrange(1, 1 << 18) for _ in range(120)]
     sources = [torch.randn(count, device=device) for count in counts]
     whole = torch.cat(sources)
     bucket = torch.empty_like(whole)
-    slots, pack = list(bucket.split(counts)), load()._kernels.pack
-    return statistics.median(
-        _seconds(lambda: bucket.copy_(whole), bucket)
-        / _seconds(lambda: pack(sources, slots, 0.5), bucket)
-        for _ in range(9)
-    )
+    choice = "aten" if kernels == "aten" else None
+    pack = partial(load()._kernels.pack, sources, list(bucket.split(counts)), 0.5, choice)
+    pairs = [
+        (_device_seconds(partial(bucket.copy_, whole)), _device_seconds(pack)) for _ in range(9)
+    ]
+    share = statistics.median(copied / packed for copied, packed in pairs)
+    rate = 2 * whole.nbytes / statistics.median(packed for _, packed in pairs) / 1e9
+    return {
+        "summary": f"Pack with {kernels} kernels: {rate:.0f} GB/s, {share:.0%} of a device copy's",
+        "missed": kernels == "cuda" and share < LEAST_BANDWIDTH_SHARE,
+        "share": share,
+        "gigabytes_per_second": rate,
+    }
 
 
-def meets_targets(device: torch.device) -> bool:
-    share = bandwidth_share(device)
-    kernels = load().pack_kernels(device)
-    print(f"Pack ({kernels}): {share:.0%} of copy bandwidth, target {LEAST_BANDWIDTH_SHARE:.0%}")
-    backend = "nccl" if device.type == "cuda" else "gloo"
-    dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
-    result = measure(small_layers(500), Plan(Step(0, 0, 32, device), 60, 5, True, None, print))
+def overhead(workload: Workload, first: Step, most_ratio: float | None = None) -> Figure:
+    result = measure(workload, Plan(first, 100, 5, True, None, lambda _: None))
+    low, high = result.ratio_interval
+    return {
+        "summary": f"{result.title}: a bare step of {result.bare_step:.2f} ms, overhead "
+        f"{result.flexddp_overhead:.2f} ms against {result.baseline_overhead:.2f} ms "
+        f"({result.baseline}), ratio {result.ratio:.2f} ({low:.2f} to {high:.2f})",
+        "missed": most_ratio is not None and result.ratio > most_ratio,
+        **asdict(result),
+    }
+
+
+def _peak_megabytes(
+    wrap: Callable[[nn.Module], rivals.Rival], workload: Workload, first: Step
+) -> float:
+    module = workload.build()
+    before = torch.cuda.memory_allocated()
+    rival = wrap(module.to(first.device))
+    del module
+    for number in range(8):
+        if number == 4:
+            torch.cuda.reset_peak_memory_stats()
+        rival.time_step(workload, Step(number, 0, first.tokens, first.device))
+    return (torch.cuda.max_memory_allocated() - before) / 1e6
+
+
+def peak_memory(workload: Workload, first: Step) -> Figure:
+    native = partial(rivals.native, settings={"gradient_as_bucket_view": True, "bucket_cap_mb": 25})
+    theirs, ours = (_peak_megabytes(wrap, workload, first) for wrap in (native, rivals.flexible))
+    return {
+        "summary": f"{workload.title}: peak memory {ours:.0f} MB against {theirs:.0f} MB",
+        "missed": False,
+        "flexddp_megabytes": ours,
+        "native_megabytes": theirs,
+    }
+
+
+def figures(device: torch.device) -> Iterator[Figure]:
+    first = Step(0, 0, TOKENS, device)
+    for kernels in dict.fromkeys([load().pack_kernels(device), "aten"]):
+        yield pack_bandwidth(device, kernels)
+    yield overhead(small_layers(500), Step(0, 0, 32, device), most_ratio=0.5)
+    for name in ("dense", "drop", "tasks", "reentrant"):
+        yield overhead(WORKLOADS[name], first)
+    yield peak_memory(WORKLOADS["dense"], first)
+    if importlib.util.find_spec("transformers"):
+        for name in ("bert", "resnet"):
+            yield overhead(WORKLOADS[name], first)
+
+
+def main(results: Path | None = None) -> bool:
+    """Returns whether every target was met."""
+    device = torch.device("cuda", 0)
+    torch.set_float32_matmul_precision("high")
+    dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1, device_id=device)
+    machine = f"{torch.cuda.get_device_name()}, torch {torch.__version__}"
+    print(machine, flush=True)
+    measured = []
+    for figure in figures(device):
+        print(figure["summary"] + (": MISSED its target" if figure["missed"] else ""), flush=True)
+        measured.append(figure)
+        if results:
+            results.write_text(json.dumps({"machine": machine, "figures": measured}, indent=1))
     dist.destroy_process_group()
-    print(
-        f"1,000 tensors at one rank: overhead {result.flexddp_overhead:.2f} ms against "
-        f"{result.baseline_overhead:.2f} ms ({result.baseline}), ratio {result.ratio:.2f}, "
-        f"target {MOST_OVERHEAD_RATIO:.2f}"
-    )
-    return share >= LEAST_BANDWIDTH_SHARE and result.ratio <= MOST_OVERHEAD_RATIO
+    return not any(figure["missed"] for figure in measured)
 
 
 if __name__ == "__main__":
     if torch.cuda.is_available():
-        print(torch.cuda.get_device_name(), "with torch", torch.__version__)
-        sys.exit(not meets_targets(torch.device("cuda", 0)))
+        sys.exit(not main(*map(Path, sys.argv[1:2])))
     print("SKIPPED the GPU benchmark: needs a CUDA device")

@@ -5,6 +5,7 @@
 #include "python/fingerprint.h"
 #include "python/kernel_bindings.h"
 #include "python/owner.h"
+#include "python/run_backward.h"
 #include "reducer.h"
 
 namespace py = pybind11;
@@ -33,10 +34,11 @@ std::shared_ptr<Reducer> make_reducer(const NamedTensors& parameters,
                                       c10::Device home, std::vector<int> global_ranks,
                                       std::vector<int64_t> bucket_bytes,
                                       std::optional<c10::ScalarType> reduce_dtype,
-                                      bool keeps_gradients_apart, int64_t unused_rounds,
-                                      py::object owner) {
+                                      bool keeps_gradients_apart, bool lazy_bucket_allocation,
+                                      int64_t unused_rounds, py::object owner) {
   Team team{group->getRank(), std::move(global_ranks)};
-  Options options{std::move(bucket_bytes), reduce_dtype, keeps_gradients_apart, unused_rounds};
+  Options options{std::move(bucket_bytes), reduce_dtype, keeps_gradients_apart,
+                  lazy_bucket_allocation, unused_rounds};
   return std::make_shared<Reducer>(parameters, slotted, std::move(group), home, std::move(team),
                                    std::move(options),
                                    std::make_unique<PythonOwner>(std::move(owner)));
@@ -105,6 +107,7 @@ PYBIND11_MODULE(_C, module) {
       .def("begin_forward", locked(&Reducer::begin_forward))
       .def("end_forward", locked(&Reducer::end_forward))
       .def("prepare_for_backward", locked(&Reducer::prepare_for_backward))
+      .def("finalize_backward", locked(&Reducer::finalize_backward))
       .def("arm", locked(&Reducer::arm))
       .def("run_round", locked(&Reducer::run_round))
       .def("take_buffer_turn", locked(&Reducer::take_buffer_turn))
@@ -119,5 +122,6 @@ PYBIND11_MODULE(_C, module) {
       .def("signatures", &signatures_of);
   module.def("fingerprint", &fingerprint);
   module.def("pack_kernels", &pack_kernels);
+  module.def("wrap_run_backward", &wrap_run_backward);
   bind_kernels(module);
 }

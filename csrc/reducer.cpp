@@ -1,6 +1,7 @@
 #include "reducer.h"
 
 #include "transport/group_channel.h"
+#include "transport/interrupt.h"
 
 namespace flexreduce {
 namespace {
@@ -42,14 +43,14 @@ void Reducer::communicate(Step&& step) {
   } catch (const GroupError& error) {
     fault = explain(error);
   } catch (const std::exception& error) {
-    break_down(team_.my_name() + " stopped while synchronising: " + first_line(error.what()));
+    give_up(team_.my_name() + " stopped while synchronising: " + first_line(error.what()));
     throw;
   }
   if (fault->kind == Fault::kLost) {
-    break_down(fault->what());
+    give_up(fault->what());
   } else if (open_) {
     open_->shipment.keep_leftovers();
-    open_.reset();
+    end_round();
   }
   owner_->raise(*fault);
 }
@@ -73,13 +74,28 @@ void Reducer::break_down(const std::string& reason) noexcept {
   if (breakdown_) return;
   breakdown_ = reason;
   if (sockets_) sockets_->give_up(reason);
-  route_.group.abandon();
   if (open_) open_->shipment.drop_sent();
   open_.reset();
   has_failed_round_ = false;
 }
 
+void Reducer::give_up(const std::string& reason) noexcept {
+  if (breakdown_) return;
+  break_down(reason);
+  route_.group.abort();
+}
+
+bool Reducer::allocates_lazily() const {
+  return options_.lazy_bucket_allocation && !route_.shared;  // Peers keep shared buckets mapped.
+}
+
+void Reducer::end_round() {
+  open_.reset();
+  if (allocates_lazily()) buffers_.release();
+}
+
 void Reducer::still_waiting(double seconds, int peer) {
+  TORCH_CHECK(!InterruptWatch::has_seen_interrupt(), "KeyboardInterrupt");
   if (sockets_) sockets_->check_peers(kGraceForLeavers);
   if (const auto reason = owner_->still_waiting(ledger_.rounds + 1, seconds, peer)) {
     throw Fault(Fault::kLost, *reason);
@@ -149,7 +165,7 @@ void Reducer::meet() {
 }
 
 void Reducer::begin_forward() {
-  if (channel_ && !open_ && !breakdown_ && at::GradMode::is_enabled()) {
+  if (channel_ && !open_ && !breakdown_ && !allocates_lazily() && at::GradMode::is_enabled()) {
     buffers_.reserve(route_.shared.get());
   }
   begin_watching_forward();
@@ -160,7 +176,27 @@ void Reducer::prepare_for_backward(bool is_capturing) {
   if (open_) return;  // A forward inside a running backward joins that round.
   caller_thread_ = std::this_thread::get_id();
   caller_streams_ = Streams::of_caller(registry_.devices());
+  // A capture cannot wait for earlier work, and it begins by synchronising the device.
+  if (is_capturing && !is_capturing_) buffers_.forget_recorded_streams();
   is_capturing_ = is_capturing;
+  closing_streams_.reset();
+}
+
+void Reducer::finalize_backward() {
+  if (open_) {
+    owner_->raise({Fault::kRefused,
+                   "finalize_backward() called before all DDP buckets were ready on " +
+                       team_.my_name() +
+                       ". Any part of backward may still add to a gradient, so call it after "
+                       "backward returns, as should_finalize_after_backward says"});
+  }
+  if (!closing_streams_) {
+    owner_->raise(
+        {Fault::kRefused,
+         "finalize_backward() called but no gradient reduction requires finalization on " +
+             team_.my_name() + ". Call it once after each backward that is not under no_sync()"});
+  }
+  Streams(*std::exchange(closing_streams_, std::nullopt)).join_all();
 }
 
 void Reducer::run_round(bool as_shadow) {
@@ -186,6 +222,7 @@ void Reducer::open_round(Opening opening) {
                                     options_.keeps_gradients_apart},
                   schedule_, divisor_, caller_streams_);
   });
+  closing_streams_.reset();
   if (opening == Opening::kFresh) open_->flags = Summary::kFresh;
   if (opening == Opening::kRepeat) open_->flags = Summary::kRepeat;
   open_->exchanges_before = channel_ ? channel_->exchanges() : 0;
@@ -273,8 +310,9 @@ void Reducer::record(const Outcome& outcome) {
   are_buffers_due_ = !outcome.merged.has(Summary::kKeepBuffers);
   set_repeats_enabled(!outcome.merged.has(Summary::kShadow));
   const bool ran_out = open_->shipment.ran_out_of_shared_memory();
-  open_.reset();
   if (std::exchange(is_capturing_, false)) buffers_.pin();
+  end_round();
+  closing_streams_ = Streams::of_caller(registry_.devices());
   const bool left_the_cpu = outcome.merged.has(Summary::kStrangers) && !registry_.is_all_on_cpu();
   const bool needs_cpu = route_.shared || schedule_.policy().sends_one_way;
   if (needs_cpu && (ran_out || left_the_cpu)) choose_shared_memory(false);
@@ -297,8 +335,8 @@ void Reducer::fail_round() noexcept {
     has_failed_round_ = true;
     return;
   }
-  // A device's thread may be the last to let go of a failed task. The caller is then already in its
-  // `except`, and a gradient that was published now could outlive its `zero_grad`.
+  // A device's thread may be the last to let go of a failed task. Python's caller waits for this,
+  // but one in C++ does not, and a gradient that was published now could outlive its `zero_grad`.
   if (std::this_thread::get_id() != caller_thread_) open_->shipment.become_shadow();
   try {
     finish_round(own_failure());

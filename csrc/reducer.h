@@ -29,6 +29,7 @@ struct Options {
   std::vector<int64_t> bucket_bytes;  // Empty to suit the transport.
   std::optional<c10::ScalarType> reduce_dtype;
   bool keeps_gradients_apart = false;
+  bool lazy_bucket_allocation = false;
   int64_t unused_rounds = 0;  // When to tell the owner to look for unused parameters.
 };
 
@@ -56,6 +57,8 @@ class Reducer final : public Observer, private Vigil {
   void begin_forward();
   // Follows new accumulators and streams, for the backward to come.
   void prepare_for_backward(bool is_capturing);
+  // Makes the current streams follow the round that has just closed, or raises if none has.
+  void finalize_backward();
   // A round with no backward. A shadow contributes zeros and receives nothing.
   void run_round(bool as_shadow);
   void notice_next_close() { is_close_awaited_ = true; }
@@ -104,6 +107,10 @@ class Reducer final : public Observer, private Vigil {
   const char* reason_to_hold(Doubt doubt) const;
   void finish_round(std::optional<Fault> complaint);
   void record(const Outcome& outcome);
+  void end_round();
+  // Breaks down when the ranks are out of step, so that collectives in flight may never complete.
+  void give_up(const std::string& reason) noexcept;
+  bool allocates_lazily() const;
   void apply_policy();
   void track_parameters();
   Fault own_failure() const;
@@ -128,6 +135,8 @@ class Reducer final : public Observer, private Vigil {
   double divisor_;
   std::thread::id caller_thread_;
   std::vector<c10::Stream> caller_streams_;
+  // Where the last round published its gradients. Empty once it is finalized or a new step begins.
+  std::optional<std::vector<c10::Stream>> closing_streams_;
   const char* overlap_off_ = nullptr;
   bool are_graphs_promised_equal_ = false;
   bool is_capturing_ = false;

@@ -10,12 +10,17 @@ class TaskWatcher {
   virtual ~TaskWatcher() = default;
 
   virtual void task_succeeded(int task) = 0;
-  // Called while the exception is on its way to the user, and before their `except` runs.
+  // Called by the last thread to let go of the task, which need not be the one that started it.
   virtual void task_failed(int task) noexcept = 0;
 };
 
 // Tells the watcher when the current task ends. A task's watchers hear by ascending `turn`, so that
 // wrappers close in the same order on every rank, whichever of them its graph reached first.
 void watch_current_task(std::shared_ptr<TaskWatcher> watcher, uint64_t turn);
+
+// Tasks are numbered in the order in which they start, so later ones have greater numbers.
+int newest_watched_task();
+// Returns when the watchers of all later tasks that have been watched so far have heard the end.
+void wait_for_tasks_after(int task);
 
 }  // namespace flexreduce

@@ -96,4 +96,28 @@ const Buffer* Buffer::lender_of(const at::Tensor& tensor) {
   return static_cast<Lease*>(memory.get_context())->buffer.get();
 }
 
+void Buffer::note_recorded_stream(const at::Tensor& leased, c10::Stream stream) {
+  const auto* lease = static_cast<const Lease*>(leased.storage().data_ptr().get_context());
+  Buffer& buffer = *lease->buffer;
+  const std::lock_guard lock(buffer.recorded_mutex_);
+  const std::pair record(lease, stream);
+  if (!std::count(buffer.recorded_.begin(), buffer.recorded_.end(), record)) {
+    buffer.recorded_.push_back(record);
+  }
+}
+
+std::vector<c10::Stream> Buffer::take_recorded_streams() {
+  const std::lock_guard lock(recorded_mutex_);
+  const auto ended = std::partition(recorded_.begin(), recorded_.end(),
+                                    [](const auto& record) { return record.first->is_out.load(); });
+  std::vector<c10::Stream> streams;
+  for (auto record = ended; record != recorded_.end(); ++record) {
+    if (!std::count(streams.begin(), streams.end(), record->second)) {
+      streams.push_back(record->second);
+    }
+  }
+  recorded_.erase(ended, recorded_.end());
+  return streams;
+}
+
 }  // namespace flexreduce

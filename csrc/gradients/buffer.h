@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <memory>
+#include <mutex>
 
 #include "gradients/parameter.h"
 #include "schedule/layout.h"
@@ -34,6 +35,11 @@ class Buffer : public std::enable_shared_from_this<Buffer> {
   // The buffer that a tensor is a lease of, or null.
   static const Buffer* lender_of(const at::Tensor& tensor);
 
+  // The user has called `record_stream` on a lease: that stream may read it after it is freed.
+  static void note_recorded_stream(const at::Tensor& leased, c10::Stream stream);
+  // The streams that were recorded for leases that have ended. The next write must follow them.
+  std::vector<c10::Stream> take_recorded_streams();
+
  private:
   struct Lease {
     std::atomic<bool> is_out{false};
@@ -51,6 +57,8 @@ class Buffer : public std::enable_shared_from_this<Buffer> {
   at::Tensor flat_;
   char* values_;
   std::vector<Lease> leases_;
+  std::mutex recorded_mutex_;
+  std::vector<std::pair<const Lease*, c10::Stream>> recorded_;
 };
 
 }  // namespace flexreduce

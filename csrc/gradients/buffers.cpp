@@ -30,6 +30,21 @@ void Buffers::allocate_missing(SharedSum* shared) {
 
 void Buffers::pin() { pinned_.insert(pinned_.end(), pairs_.begin(), pairs_.end()); }
 
+void Buffers::release() {
+  for (Pair& pair : pairs_) {
+    if (pair.current) pair = {nullptr, nullptr, pair.current, pair.spare};
+  }
+}
+
+void Buffers::forget_recorded_streams() {
+  for (const Pair& pair : pairs_) {
+    for (const auto& buffer :
+         {pair.current, pair.spare, pair.released_current.lock(), pair.released_spare.lock()}) {
+      if (buffer) buffer->take_recorded_streams();
+    }
+  }
+}
+
 std::shared_ptr<Buffer> Buffers::allocate(int bucket, SharedSum* shared) {
   const Bucket& shape = schedule_.layout().buckets()[bucket];
   const Signature& signature = registry_[shape.parameters.front()].signature;
@@ -47,7 +62,11 @@ std::vector<int> Buffers::held_in(const Buffer& buffer, const std::vector<Write>
 
 Buffer& Buffers::writable(int bucket, const std::vector<Write>& writes, SharedSum* shared) {
   follow_layout();
-  auto& [current, spare] = pairs_[bucket];
+  auto& [current, spare, released_current, released_spare] = pairs_[bucket];
+  if (!current) {
+    current = released_current.lock();
+    spare = released_spare.lock();
+  }
   if (current && !held_in(*current, writes).empty()) {
     std::swap(current, spare);
     // A variable that lingers from the last step holds one buffer. A growing list holds both.

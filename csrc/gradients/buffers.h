@@ -29,11 +29,16 @@ class Buffers {
   void reserve(SharedSum* shared);
   // Keeps today's buffers for good: a captured CUDA graph writes to them on every replay.
   void pin();
+  // Each buffer now lives only for as long as a gradient is in it, and is used again if it does.
+  void release();
+  void forget_recorded_streams();
 
  private:
   struct Pair {
     std::shared_ptr<Buffer> current;
     std::shared_ptr<Buffer> spare;
+    std::weak_ptr<Buffer> released_current;
+    std::weak_ptr<Buffer> released_spare;
   };
 
   void allocate_missing(SharedSum* shared);

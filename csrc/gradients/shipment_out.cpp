@@ -74,7 +74,10 @@ Shipment::Packing Shipment::prepare(int bucket, const std::vector<Write>& writes
   streams_.join(first.device);
   Packing packing{
       buffers_.writable(bucket, writes, route_.shared.get()), first.real_dtype(), {}, {}};
-  if (!first.device.is_cpu()) written_.push_back(packing.buffer.flat());
+  if (!first.device.is_cpu()) {
+    Streams::follow_recorded(packing.buffer);
+    written_.push_back(packing.buffer.flat());
+  }
   packing.spans.reserve(writes.size());
   for (const Write& write : writes) {
     const Slot& slot = layout().slot(write.index);

@@ -54,6 +54,12 @@ void Streams::hand_back() const {
   for (const c10::Stream& caller : callers_) follow(caller, current_stream(caller.device()));
 }
 
+void Streams::follow_recorded(Buffer& buffer) {
+  for (const c10::Stream& reader : buffer.take_recorded_streams()) {
+    follow(current_stream(buffer.flat().device()), reader);
+  }
+}
+
 void Streams::protect(const at::Tensor& tensor) {
   if (tensor.is_cpu()) return;
   if (tensor.is_sparse()) {

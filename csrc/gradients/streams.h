@@ -8,6 +8,8 @@
 
 namespace flexreduce {
 
+class Buffer;
+
 class Streams {
  public:
   // The current streams, which hold the caller's own reads and writes of the gradients.
@@ -25,6 +27,8 @@ class Streams {
   // Makes the caller's streams follow the current ones, for a round that ends on another thread.
   void hand_back() const;
 
+  // Makes the current stream follow those that the user recorded on the buffer's freed gradients.
+  static void follow_recorded(Buffer& buffer);
   // Keeps the allocator from reusing a tensor's memory before the current stream has got here.
   static void protect(const at::Tensor& tensor);
 

@@ -15,22 +15,26 @@ Group::Group(GroupPtr group, c10::Device home, Vigil& vigil)
 
 at::Tensor Group::carriable(const at::Tensor& tensor) const {
   // A group written in Python lists no devices, and takes what it is given.
-  const bool has_backend =
-      device_types_.empty() ||
-      std::count(device_types_.begin(), device_types_.end(), tensor.device().type()) > 0;
-  return has_backend ? tensor : tensor.to(home_);
+  const bool has_backend = device_types_.empty() || has_backend_for(tensor.device().type());
+  // NCCL serves only one GPU if it was given a `device_id`, and always from torch 2.15.
+  const bool is_on_another_card =
+      group_->getBoundDeviceId() && !tensor.is_cpu() && !home_.is_cpu() && tensor.device() != home_;
+  return has_backend && !is_on_another_card ? tensor : tensor.to(home_);
 }
 
 void Group::start_sum(const at::Tensor& tensor) {
   std::vector<at::Tensor> carried{carriable(tensor)};
-  // ProcessGroupNCCL makes its own stream wait for the current one before it starts (syncStream),
-  // and holds the tensor until `wait`.
+  // Both of torch's NCCL backends make their own stream wait for the current one before they start,
+  // and hold the tensor until `wait`.
   sums_.push_back({group_->allreduce(carried), tensor, carried[0]});
 }
 
-bool Group::is_gloo_pair() const {
-  const bool has_cpu = std::count(device_types_.begin(), device_types_.end(), c10::kCPU) > 0;
-  return size() == 2 && has_cpu && group_->getBackend(c10::kCPU)->getBackendName() == "gloo";
+bool Group::has_backend_for(c10::DeviceType type) const {
+  return std::count(device_types_.begin(), device_types_.end(), type) > 0;
+}
+
+bool Group::uses_gloo_for(c10::DeviceType type) const {
+  return has_backend_for(type) && group_->getBackend(type)->getBackendName() == "gloo";
 }
 
 void Group::start_one_way(const at::Tensor& tensor, int sender, int lane) {
@@ -67,7 +71,8 @@ at::Tensor Group::gather(const at::Tensor& mine) {
 }
 
 void Group::await(c10d::Work& work, c10::Device device) {
-  if (device.is_cpu() && !work.isCompleted()) {
+  // These waits block the host, so they must be watched. NCCL's only orders a stream.
+  if ((device.is_cpu() || uses_gloo_for(device.type())) && !work.isCompleted()) {
     FuturePtr future;
     try {
       future = work.getFuture();
@@ -113,7 +118,14 @@ void Group::block_until_complete(c10::ivalue::Future& future) {
   }
 }
 
-void Group::abandon() {
+void Group::abort() noexcept {
+  try {
+    // NCCL's kernels would wait for ever, and so would everything that synchronises the device.
+    group_->abort();
+  } catch (const std::exception& error) {
+    TORCH_WARN("flexreduce could not abort the process group, so exit may hang: ", error.what());
+  }
+  // Gloo cannot abort, and its destructor waits for its collectives, so the group is never freed.
   GroupPtr(group_).release();
   for (auto& transfer : transfers_) transfer.release();  // Gloo may still write to its tensor.
   transfers_.clear();

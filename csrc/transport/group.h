@@ -19,11 +19,11 @@ struct GroupError : std::runtime_error {
 
 class Group {
  public:
-  // Tensors on a device that the group has no backend for travel through `home`.
+  // Tensors on a device that the group does not serve travel through `home`.
   Group(GroupPtr group, c10::Device home, Vigil& vigil);
 
   int size() const { return group_->getSize(); }
-  bool is_gloo_pair() const;
+  bool is_gloo_pair() const { return size() == 2 && uses_gloo_for(c10::kCPU); }
 
   // Starts an in-place sum, ordered after the work on the tensor's current stream.
   void start_sum(const at::Tensor& tensor);
@@ -31,14 +31,14 @@ class Group {
   // free. With more ranks a ring is faster than sending to each, and NCCL runs one thing at a time.
   // These match by their order within a `lane`, and not by their order among collectives.
   void start_one_way(const at::Tensor& tensor, int sender, int lane);
-  // Orders the current streams after every sum that was started. Only CPU sums block the host.
+  // Orders the current streams after every sum that was started. Gloo also blocks the host.
   void finish_sums();
   // Every rank's tensor, stacked.
   at::Tensor gather(const at::Tensor& mine);
   void await(const FuturePtr& future);
 
-  // For a rank that gives up: a group's destructor would wait for its unmatched collectives.
-  void abandon();
+  // Lets the process end although some of its collectives will never be matched.
+  void abort() noexcept;
 
  private:
   struct Sum {
@@ -47,6 +47,8 @@ class Group {
     at::Tensor carried;
   };
 
+  bool has_backend_for(c10::DeviceType type) const;
+  bool uses_gloo_for(c10::DeviceType type) const;
   at::Tensor carriable(const at::Tensor& tensor) const;
   void await(c10d::Work& work, c10::Device device);
   static void confirm(c10d::Work& work);

@@ -73,6 +73,7 @@ void Link::receive() {
     if (size > 0) {
       inbox_.append(chunk, size);
     } else if (size == 0 || !would_block()) {
+      error = size < 0 ? errno : 0;
       closed_at = Wait::Clock::now();
     }
   }

@@ -31,6 +31,7 @@ class Link {
   const int peer;
   std::deque<Frame> frames;
   std::optional<Wait::Clock::time_point> closed_at;
+  int error = 0;  // The errno with which it closed, or 0 if the peer closed it in order.
 
  private:
   int descriptor_;

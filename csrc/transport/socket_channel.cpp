@@ -2,6 +2,8 @@
 
 #include <poll.h>
 
+#include <cerrno>
+
 #include "schedule/fault.h"
 
 namespace flexreduce {
@@ -88,6 +90,11 @@ void SocketChannel::throw_lost(const Link& link) const {
     if (!other->frames.empty() && other->frames.back().tag == kGivingUp) {
       throw Fault(Fault::kLost, other->frames.back().payload);
     }
+  }
+  if (link.error == ETIMEDOUT || link.error == EHOSTUNREACH || link.error == ENETUNREACH) {
+    throw Fault(Fault::kLost, team.name_of(link.peer) +
+                                  " is gone: its host no longer answers, so it has lost power or "
+                                  "its network. Restart the job from its last checkpoint");
   }
   throw Fault(Fault::kLost,
               team.name_of(link.peer) +

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import nn
 
 import flexreduce
+from flexreduce import _self_check
 from flexreduce._build import BuildError, build, cache, cuda, toolchain
 
 _TIMEOUT = timedelta(minutes=5)  # Another node may still be compiling.
@@ -34,6 +35,8 @@ def _facts() -> Iterator[tuple[str, object]]:
     yield "CUDA", _describe_cuda()
     yield "cache", cache.home_cache()
     yield "build", build()
+    _self_check.admit_torch()
+    yield "self-check", _self_check.find_broken_fact() or "passed"
 
 
 def join_ranks() -> torch.device:

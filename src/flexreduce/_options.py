@@ -22,6 +22,7 @@ class Options:
     reduce_dtype: torch.dtype | None = None
     stall_seconds: float | None = None
     unused_rounds: int | None = None
+    lazy_bucket_allocation: bool = False
 
     def with_defaults(self) -> "Options":
         stall, unused = self.stall_seconds, self.unused_rounds
@@ -88,6 +89,7 @@ def read_options(
         reduce_dtype=reduce_dtype,
         stall_seconds=stall_seconds,
         unused_rounds=None if unused_rounds is None else _count("unused_rounds", unused_rounds),
+        lazy_bucket_allocation=bool(arguments.get("lazy_bucket_allocation")),
     )
     options.with_defaults()  # A bad variable is reported now, too.
     wants_shared_memory()

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from flexreduce import _power_sgd
+from flexreduce import _engine, _power_sgd
 from flexreduce._build import load
 from flexreduce._connect import connect
 from flexreduce._options import Options, wants_shared_memory
@@ -40,6 +40,7 @@ class Reducer:
         self._module, self._ignored, self._group, self._home = module, ignored, group, home
         self._options = options = options.with_defaults()
         assert options.stall_seconds is not None
+        _engine.wrap_run_backward()
         self.scan = self._first_scan = ParameterScan(module, ignored)
         ranks = _global_ranks(group)
         self._roll_call = RollCall(group, home, ranks, options.stall_seconds)
@@ -53,6 +54,7 @@ class Reducer:
             options.bucket_bytes,
             options.reduce_dtype,
             options.keeps_gradients_apart,
+            options.lazy_bucket_allocation,
             options.unused_rounds,
             self._owner,
         )
@@ -62,6 +64,7 @@ class Reducer:
         self._has_hook = False
         self._has_told_of_layout = False
         self._has_own_divisor = False
+        self._is_finalized_manually = False
 
     def connect(self, other_forms: Facts = ()) -> None:
         """A collective, the first time. One rank alone may copy a wrapper, so a copy waits."""
@@ -168,6 +171,21 @@ class Reducer:
 
     def _check_reducer_finalized(self) -> None:
         self.core.finish_failed_round()
+
+    def _set_manual_finalization_required(self, required: bool) -> None:
+        self._is_finalized_manually = required
+
+    def _should_finalize_after_backward(self) -> bool:
+        """Only the end of backward shows that no more will be added to a gradient."""
+        return True
+
+    def _finalize_backward_manual(self) -> None:
+        if not self._is_finalized_manually:
+            raise SyncError(
+                "finalize_backward() called but manual backward finalization is not required on "
+                f"rank {dist.get_rank()}. Set require_manual_backward_finalization = True first"
+            )
+        self.core.finalize_backward()
 
     def _set_sparse_metadata(self, global_unique_ids: object) -> None:
         raise NotImplementedError(

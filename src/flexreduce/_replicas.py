@@ -79,8 +79,8 @@ def broadcast(
     bucket_bytes: int,
     source: int,
 ) -> None:
-    """NCCL carries no CPU tensor, so those of a partly offloaded module go by way of `home`."""
-    carried = [each if each.device.type == home.type else each.to(home) for each in tensors]
+    """NCCL carries no CPU tensor, and may serve only one GPU, so all go by way of `home`."""
+    carried = [each.to(home) for each in tensors]
     if carried:
         dist._broadcast_coalesced(group, carried, bucket_bytes, source)
     for tensor, copy in zip(tensors, carried, strict=True):

@@ -1,14 +1,17 @@
 """Finds out, through the group's store, which ranks a long wait is for.
 
-A rank that has waited a while signs a list again and again, and a rank that has stopped signing, or
-never began, is missing. A healthy job signs nothing and has no thread.
+A rank that has waited a while signs a list on every beat. Every few beats one of the waiting ranks
+reads the list, empties it, and posts a short verdict that names the ranks that did not sign. So
+only one rank reads anything that grows with the job, and the store holds two keys, until the wait
+ends. A healthy job signs nothing and has no thread.
 """
 
+import json
 import logging
 import threading
 import time
-from collections import deque
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -27,42 +30,83 @@ def group_timeout(group: dist.ProcessGroup, device: torch.device) -> float:
         return dist.constants.default_pg_timeout.total_seconds()
 
 
-def _name_ranks(ranks: list[int]) -> str:
-    names = ", ".join(f"rank {rank}" for rank in ranks[:_MOST_NAMED])
-    more = f" and {len(ranks) - _MOST_NAMED} more" if len(ranks) > _MOST_NAMED else ""
-    return f"{names}{more} {'has' if len(ranks) == 1 else 'have'}"
+def _name_ranks(named: list[int], count: int) -> str:
+    names = ", ".join(f"rank {rank}" for rank in named)
+    more = f" and {count - len(named)} more" if count > len(named) else ""
+    return f"{names}{more} {'has' if count == 1 else 'have'}"
+
+
+@dataclass(frozen=True)
+class Missing:
+    """How many ranks did not sign, and the first few of them, by their rank in the group."""
+
+    count: int = 0
+    first: tuple[int, ...] = ()
+
+
+class Attendance:
+    """One rank's part in a roll call. Any rank may stop at any point, so none has a lasting role.
+
+    It reads with `compare_set`, which also creates the key. `get` would block on a key that a
+    rank whose wait is over has just deleted.
+    """
+
+    def __init__(self, store: Any, key: str, rank: int, size: int) -> None:
+        self.missing = Missing()
+        self._store, self._rank, self._size = store, rank, size
+        self._list_key, self._verdict_key = f"{key}/signatures", f"{key}/verdict"
+        self._verdict, self._beats_since_verdict = "", 0
+
+    def beat(self) -> None:
+        # A FileStore drops an append that equals all that the key holds, so no two are alike.
+        self._store.append(self._list_key, f"{self._rank}:{self._beats_since_verdict} ")
+        verdict = self._store.compare_set(self._verdict_key, "", self._encode(Missing())).decode()
+        self._beats_since_verdict += 1
+        if verdict == self._verdict and self._beats_since_verdict >= _BEATS_TO_ANSWER:
+            claim = self._encode(self.missing)
+            verdict = self._store.compare_set(self._verdict_key, verdict, claim).decode()
+            if verdict == claim:
+                self._store.set(self._verdict_key, verdict := self._encode(self._count()))
+        if verdict != self._verdict:
+            self._verdict, self._beats_since_verdict = verdict, 0
+            count, first = json.loads(verdict)[:2]
+            self.missing = Missing(count, tuple(first))
+
+    def _encode(self, missing: Missing) -> str:
+        """The rank and the time make every verdict differ from the last, and from a rival's."""
+        return json.dumps([missing.count, missing.first, self._rank, time.monotonic_ns()])
+
+    def _count(self) -> Missing:
+        signatures = self._store.compare_set(self._list_key, "", " ").decode().split()
+        self._store.set(self._list_key, " ")
+        present = {int(signature.partition(":")[0]) for signature in signatures}
+        absent = [rank for rank in range(self._size) if rank not in present]
+        return Missing(len(absent), tuple(absent[:_MOST_NAMED]))
+
+    def leave(self) -> None:
+        """Ranks that are still waiting begin again, and the last to leave leaves nothing behind."""
+        self._store.delete_key(self._verdict_key)
+        self._store.delete_key(self._list_key)
 
 
 class _Signer(threading.Thread):
     """A thread, because a store hangs with the rank or the link that serves it."""
 
-    def __init__(self, store: Any, key: str, rank: int, beat: float) -> None:
+    def __init__(self, attendance: Attendance, beat: float) -> None:
         super().__init__(name="flexreduce-roll-call", daemon=True)
-        self._store, self._key, self._rank, self._beat = store, key, rank, beat
+        self.attendance, self._beat = attendance, beat
         self.needed_until = time.monotonic() + 1
-        self.reads_list = True
-        self.present: set[int] | None = None
         self.answered_at = time.monotonic()
         self.dismissed = threading.Event()
 
     def run(self) -> None:
-        lengths: deque[int] = deque(maxlen=_BEATS_TO_ANSWER + 1)
         with suppress(RuntimeError):  # The store is gone, which `answered_at` will show.
-            # A FileStore drops an append that equals all that the key holds.
-            self._store.append(self._key, " ")
             while time.monotonic() < self.needed_until:
-                self._store.append(self._key, f"{self._rank} ")
-                if self.reads_list:
-                    signatures = self._store.get(self._key)
-                    lengths.append(len(signatures))
-                    if len(lengths) == lengths.maxlen:
-                        self.present = set(map(int, signatures[lengths[0] :].split()))
-                else:
-                    lengths.clear()
-                    self._store.check([self._key])  # An append does not wait for an answer.
+                self.attendance.beat()
                 self.answered_at = time.monotonic()
                 if self.dismissed.wait(self._beat):
-                    return
+                    break
+            self.attendance.leave()
 
 
 class RollCall:
@@ -83,10 +127,7 @@ class RollCall:
         self._round, self._seconds, self._peer = round_, seconds, peer
         self._beat = min(self._stall_seconds, timeout) / _BEATS_PER_STALL
         if seconds >= _BEATS_TO_ANSWER * self._beat:
-            signer = self._keep_signing()
-            # The list grows with the job's size, so it is read only when a message is nearly due.
-            lead = (_BEATS_PER_STALL - _BEATS_TO_ANSWER) * self._beat
-            signer.reads_list = seconds <= self._stall_seconds or seconds >= timeout - lead
+            self._keep_signing()
         if seconds >= timeout:
             return f"{self._describe()}, the process group's timeout: {self.absentees(round_)}"
         if before < self._stall_seconds <= seconds:
@@ -97,14 +138,15 @@ class RollCall:
         me = self._ranks[self._group.rank()]
         return f"rank {me} has waited {self._seconds:.0f} s"
 
-    def _keep_signing(self) -> _Signer:
+    def _keep_signing(self) -> None:
         if self._signer is None or time.monotonic() > self._signer.needed_until:
+            self.dismiss()
             store = dist.distributed_c10d._get_process_group_store(self._group)
-            key = f"flexreduce/{self.connection}/waiting"
-            self._signer = _Signer(store, key, self._group.rank(), self._beat)
+            key = f"flexreduce/{self.connection}"
+            attendance = Attendance(store, key, self._group.rank(), len(self._ranks))
+            self._signer = _Signer(attendance, self._beat)
             self._signer.start()
         self._signer.needed_until = time.monotonic() + 1
-        return self._signer
 
     def dismiss(self) -> None:
         """A thread that is inside the store when Python exits would abort the process."""
@@ -117,18 +159,17 @@ class RollCall:
         signer, now = self._signer, time.monotonic()
         is_calling = signer is not None and now < signer.needed_until + 2
         is_answered = signer is not None and now - signer.answered_at < 2 * self._beat + 0.5
-        missing = []
-        if signer and is_calling and is_answered and signer.present is not None:
-            missing = [rank for at, rank in enumerate(self._ranks) if at not in signer.present]
-        if missing:
+        missing = signer.attendance.missing if signer and is_calling and is_answered else Missing()
+        if missing.count:
+            names = _name_ranks([self._ranks[at] for at in missing.first], missing.count)
             return (
-                f"{_name_ranks(missing)} not reached round {round_}. It may be stopped, slow, "
+                f"{names} not reached round {round_}. It may be stopped, slow, "
                 "cut off, or past a backward that it skipped, for which it owes a sync_gradients()"
             )
         awaited = "the other ranks have"
         if self._peer >= 0 or len(self._ranks) == 2:
             peer = self._peer if self._peer >= 0 else 1 - self._group.rank()
-            awaited = _name_ranks([self._ranks[peer]])
+            awaited = _name_ranks([self._ranks[peer]], 1)
         cause = "Look at the network, and for collectives that only some ranks issue"
         if is_calling and not is_answered:
             cause = "Nor does the group's store answer: its host is stopped or cut off"

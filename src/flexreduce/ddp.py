@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from flexreduce import _nesting, _options, _parameters, _replicas, _report
+from flexreduce import _nesting, _options, _parameters, _replicas, _report, _self_check
 from flexreduce._reducer import Logger, Reducer
 from flexreduce.stats import Stats
 
@@ -134,6 +134,7 @@ class FlexDDP(DistributedDataParallel):
 
     def _ddp_init_helper(self, *_: Any, **__: Any) -> None:
         """DDP calls this to build its reducer, when it is constructed or unpickled."""
+        _self_check.admit_torch()
         if hidden := vars(self).pop("_hidden_names", None):
             self.parameters_to_ignore -= hidden
             self.is_multi_device_module = True
@@ -226,6 +227,8 @@ class FlexDDP(DistributedDataParallel):
         self._ddp_init_helper()
         if self.static_graph:
             self.reducer._set_static_graph()
+        if getattr(self, "require_manual_backward_finalization", False):  # It is new in torch 2.16.
+            self.reducer._set_manual_finalization_required(True)
         for hook, state in self._comm_hooks:
             self.reducer.set_comm_hook(state, hook)
 

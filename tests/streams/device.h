@@ -7,9 +7,13 @@
 #include <ATen/native/CPUFallback.h>
 #include <ATen/ops/_reshape_alias_native.h>
 #include <ATen/ops/as_strided_native.h>
+#include <ATen/ops/set_native.h>
+#include <ATen/ops/view_as_complex_native.h>
+#include <ATen/ops/view_as_real_native.h>
 #include <ATen/ops/view_native.h>
 #include <torch/library.h>
 
+#include <atomic>
 #include <cstring>
 
 #include "timeline.h"
@@ -55,6 +59,10 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   c10::Stream getStreamFromGlobalPool(c10::Device device, bool) const override {
     return stream_at(device, kPoolStream);
   }
+  c10::Stream getNewStream(c10::Device device, int) const override {
+    static std::atomic<int> made{0};
+    return stream_at(device, 1 + made++ % (kPoolStream - 1));
+  }
   c10::Stream exchangeStream(c10::Stream stream) const override {
     return stream_at(stream.device(),
                      std::exchange(current_streams[stream.device_index()], stream.id()));
@@ -98,7 +106,11 @@ inline at::Tensor touch(const at::Tensor& tensor, Timeline::Use use) {
   const size_t bytes =
       at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize());
   timeline.access(tensor.data_ptr(), bytes, lane(current_stream(tensor.device())), use);
-  return at::from_blob(tensor.data_ptr(), tensor.sizes(), tensor.strides(), tensor.dtype());
+  at::Tensor plain =
+      at::from_blob(tensor.data_ptr(), tensor.sizes(), tensor.strides(), tensor.dtype());
+  plain._set_conj(tensor.is_conj());
+  plain._set_neg(tensor.is_neg());
+  return plain;
 }
 
 inline void block_host(c10::Device device) { Guard().synchronizeStream(current_stream(device)); }
@@ -141,6 +153,23 @@ inline at::Tensor copy_from_and_resize(const at::Tensor& source, const at::Tenso
 
 inline at::Scalar item(const at::Tensor& tensor) { return tensor.cpu().item(); }
 
+inline at::Tensor& set_storage(at::Tensor& tensor, c10::Storage storage, int64_t offset,
+                               c10::IntArrayRef sizes, c10::IntArrayRef strides) {
+  at::TensorImpl& inside = *tensor.unsafeGetTensorImpl();
+  inside.set_storage_keep_dtype(std::move(storage));
+  inside.set_storage_offset(offset);
+  if (strides.size() == sizes.size()) {
+    inside.set_sizes_and_strides(sizes, strides);
+  } else {
+    inside.set_sizes_contiguous(sizes);
+  }
+  return tensor;
+}
+
+inline void record_stream(at::Tensor& tensor, c10::Stream stream) {
+  Guard().recordDataPtrOnStream(tensor.storage().data_ptr(), stream);
+}
+
 inline void on_cpu(const c10::OperatorHandle& call, torch::jit::Stack* stack) {
   ++operator_depth;
   at::native::cpu_fallback(call, stack);
@@ -159,9 +188,23 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
   library.impl("_copy_from", copy_from);
   library.impl("_copy_from_and_resize", copy_from_and_resize);
   library.impl("_local_scalar_dense", item);
+  library.impl("record_stream", record_stream);
+  library.impl("set_.source_Storage_storage_offset", set_storage);
+  library.impl("set_.source_Storage", at::native::set_);
+  library.impl("view_as_real", at::native::view_as_real);
+  library.impl("view_as_complex", at::native::view_as_complex);
   library.impl("as_strided", at::native::as_strided_tensorimpl);
   library.impl("view", at::native::view);
   library.impl("_reshape_alias", at::native::_reshape_alias);
+}
+
+// torch would resolve a lazy conjugate or negation by a copy, which would come back here for ever.
+TORCH_LIBRARY_IMPL(aten, Conjugate, library) {
+  library.impl("_copy_from", torch::CppFunction::makeFallthrough());
+}
+
+TORCH_LIBRARY_IMPL(aten, Negative, library) {
+  library.impl("_copy_from", torch::CppFunction::makeFallthrough());
 }
 
 TORCH_LIBRARY_IMPL(_, PrivateUse1, library) {

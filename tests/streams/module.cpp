@@ -2,7 +2,8 @@
 #include <c10/core/StreamGuard.h>
 #include <torch/csrc/utils/pybind.h>
 
-#include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
+#include <thread>
+#include <torch/csrc/distributed/c10d/Backend.hpp>
 
 #include "device.h"
 
@@ -12,6 +13,10 @@ namespace {
 using Tensors = std::vector<at::Tensor>;
 using WorkPtr = c10::intrusive_ptr<c10d::Work>;
 
+// The simulation computes a collective when it is issued. One that no peer will match must instead
+// stay in flight without blocking the host, and the test says when that begins.
+std::atomic<bool> are_peers_absent{false};
+
 // It holds its tensors until it is waited for, and a wait blocks a stream and not the host.
 struct Work final : c10d::Work {
   Work(Tensors used, c10::Device device)
@@ -19,7 +24,15 @@ struct Work final : c10d::Work {
         device(device),
         end(timeline.record(lane(current_stream(device)))) {}
 
+  // Without a wait, NCCL's watchdog keeps the tensors until the collective has finished.
+  ~Work() override {
+    for (at::Tensor tensor : is_waited_for ? Tensors() : tensors) {
+      record_stream(tensor, stream_at(device, kStreamsPerDevice - 1));
+    }
+  }
+
   bool wait(std::chrono::milliseconds timeout) override {
+    is_waited_for = true;
     timeline.wait(lane(current_stream(device)), end);
     if (timeout != kNoTimeout) timeline.block_host(end);
     return true;
@@ -38,12 +51,19 @@ struct Work final : c10d::Work {
   const Tensors tensors;
   const c10::Device device;
   const Clock end;
+  bool is_waited_for = false;
 };
 
 class Backend final : public c10d::Backend {
  public:
-  explicit Backend(c10::intrusive_ptr<c10d::ProcessGroup> gloo)
-      : c10d::Backend(gloo->getRank(), gloo->getSize()), gloo_(gloo->getBackend(c10::kCPU)) {}
+  explicit Backend(c10::intrusive_ptr<c10d::Backend> gloo)
+      : c10d::Backend(gloo->getRank(), gloo->getSize()), gloo_(std::move(gloo)) {}
+
+  // NCCL's shutdown waits for the collectives in flight, and only an abort ends those.
+  void shutdown() override {
+    while (has_stuck_collective_) std::this_thread::sleep_for(std::chrono::milliseconds(10));
+  }
+  void abort() override { has_stuck_collective_ = false; }
 
   const std::string getBackendName() const override { return "simccl"; }
   void setSequenceNumberForGroup() override {}
@@ -72,16 +92,23 @@ class Backend final : public c10d::Backend {
   template <class Collective>
   WorkPtr run(const Tensors& tensors, Collective collective) {
     const c10::Device device = tensors[0].device();
+    TORCH_CHECK(getBoundDeviceId().value_or(device) == device, "Expected tensor on ",
+                *getBoundDeviceId(), " but found tensor on ", device);
     const c10::Stream own = stream_at(device, kStreamsPerDevice - 1);
     follow(own, current_stream(device));
     const c10::StreamGuard guard(own);
     Tensors plain;
     for (const at::Tensor& tensor : tensors) plain.push_back(touch(tensor, Timeline::kWrite));
-    collective(plain)->wait();
+    if (are_peers_absent) {
+      has_stuck_collective_ = true;
+    } else {
+      collective(plain)->wait();
+    }
     return c10::make_intrusive<Work>(tensors, device);
   }
 
   const c10::intrusive_ptr<c10d::Backend> gloo_;
+  std::atomic<bool> has_stuck_collective_{false};
 };
 
 }  // namespace
@@ -90,15 +117,19 @@ class Backend final : public c10d::Backend {
 PYBIND11_MODULE(sim_device, module) {
   using namespace sim;
   install();
-  module.def("backend", [](c10::intrusive_ptr<c10d::ProcessGroup> gloo) {
+  module.def("backend", [](c10::intrusive_ptr<c10d::Backend> gloo) {
     return c10::intrusive_ptr<c10d::Backend>(c10::make_intrusive<Backend>(std::move(gloo)));
+  });
+  module.def("bind", [](c10::intrusive_ptr<c10d::Backend> backend, c10::Device device) {
+    backend->setBoundDeviceId(device);
   });
   module.def("switch_to", [](int stream) { return std::exchange(current_streams[0], stream); });
   module.def("follow",
              [](int follower, int leader) { timeline.wait(follower, timeline.record(leader)); });
   module.def("record_stream", [](const at::Tensor& tensor, int stream) {
-    timeline.keep_for(tensor.storage().data_ptr().get(), stream);
+    tensor.record_stream(stream_at(tensor.device(), stream));
   });
+  module.def("expect_no_peers", [] { are_peers_absent = true; });
   module.def("inspect",
              [](const at::Tensor& tensor) { return touch(tensor, Timeline::kInspect).clone(); });
   module.def("races", [] { return timeline.races(); });

@@ -33,7 +33,9 @@ def device():
     )
     torch._register_device_module("sim", facts)
     sim = load_extension("sim_device", [Path(__file__).with_name("module.cpp")])
-    dist.Backend.register_backend("simccl", lambda *_: sim.backend(dist.group.WORLD), devices="sim")
+    dist.Backend.register_backend(
+        "simccl", lambda *how: sim.backend(dist.ProcessGroupGloo(*how)), devices="sim"
+    )
     torch.autograd.graph.set_warn_on_accumulate_grad_stream_mismatch(False)
     return sim
 

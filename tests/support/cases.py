@@ -3,7 +3,8 @@
 A case is ``step(model, raw, rank, step)``: the forwards and backwards of one optimizer
 step. ``model`` is the wrapper (or the bare module, for the oracle) and ``raw`` is the
 module inside it. The oracle seeds torch from (rank, step) before each call and makes
-float64 the default dtype.
+float64 the default dtype. Backward does not inherit a default device, so code that runs in
+it takes its device from a tensor.
 """
 
 from __future__ import annotations
@@ -342,18 +343,18 @@ class SharedScale(torch.autograd.Function):
     """An identity that talks to the other ranks in both directions, like SyncBatchNorm."""
 
     @staticmethod
-    def one() -> Tensor:
-        count = torch.ones(3)
+    def one(device: torch.device) -> Tensor:
+        count = torch.ones(3, device=device)
         dist.all_reduce(count)
         return count.mean() / dist.get_world_size()
 
     @staticmethod
     def forward(ctx, x):
-        return x * SharedScale.one()
+        return x * SharedScale.one(x.device)
 
     @staticmethod
     def backward(ctx, grad):
-        return grad * SharedScale.one()
+        return grad * SharedScale.one(grad.device)
 
 
 @case(partial(Scripted, heads=3))

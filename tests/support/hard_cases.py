@@ -64,8 +64,8 @@ def checkpoints_nested_past_the_engine_limit(model, raw, rank, step):
 @case(Net)
 def hook_runs_a_backward_on_a_sent_layer(model, raw, rank, step):
     @torch.enable_grad()
-    def extra(_):
-        raw.heads[0](torch.ones(2, WIDTH)).square().sum().backward()
+    def extra(gradient):
+        raw.heads[0](gradient.new_ones(2, WIDTH)).square().sum().backward()
 
     def run(layer, x):
         if layer is raw.layers[0] and (rank + step) % 3 == 0:
@@ -278,7 +278,7 @@ def collective_first_appears_late(model, raw, rank, step):
 def collective_in_a_tensor_hook(model, raw, rank, step):
     def run(layer, x):
         if layer is raw.layers[0] and model is not raw:
-            x.register_hook(lambda _: dist.all_reduce(torch.ones(5)))
+            x.register_hook(lambda gradient: dist.all_reduce(gradient.new_ones(5)))
         return layer(x)
 
     mse(model(batch(), path=[0, *random_layers()[1:]], run=run)).backward()

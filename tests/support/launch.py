@@ -11,11 +11,15 @@ ROOT = Path(__file__).parents[2]
 SEARCH_PATH = os.pathsep.join(str(ROOT / folder) for folder in ("src", "tests", "."))
 
 
+def environment_with(env=None):
+    return {**os.environ, "PYTHONPATH": SEARCH_PATH, **(env or {})}
+
+
 def run(*command, env=None, cwd=None, succeeds=True, deadline=280):
     """Returns all that the command printed. `succeeds=None` accepts any exit status."""
     process = subprocess.Popen(
         list(map(str, command)),
-        env={**os.environ, "PYTHONPATH": SEARCH_PATH, **(env or {})},
+        env=environment_with(env),
         cwd=cwd,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,

@@ -138,3 +138,11 @@ class Subject:
             expected = self.expected(step_of, step)
             self.run(step_of, step)
             assert_gradients(self.raw, expected)
+
+
+def allocating_lazily(subject):
+    """Only torch 2.16 takes the argument, but a wrapper that was pickled there runs on any torch."""
+    subject.model._flex_options["lazy_bucket_allocation"] = True
+    subject.model = copy.deepcopy(subject.model)
+    subject.raw = subject.model.module
+    return subject

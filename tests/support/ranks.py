@@ -1,4 +1,4 @@
-"""Run a function in real, forked ranks that share a group on loopback."""
+"""Run a function in real ranks that share a group on loopback."""
 
 import faulthandler
 import multiprocessing
@@ -15,10 +15,12 @@ import torch.distributed as dist
 DIED = "died"
 
 
-def _rank_main(body, rank, world, store, backend, timeout, deadline, pipe):
+def _rank_main(body, prepare, rank, world, store, backend, timeout, deadline, pipe):
     faulthandler.dump_traceback_later(deadline - 1, file=2)
     torch.set_num_threads(1)  # Remakes torch's pool now. Autograd's threads would race to do it.
     try:
+        if prepare:
+            prepare(rank, world)
         dist.init_process_group(
             backend,
             store=dist.FileStore(store, world),
@@ -53,13 +55,23 @@ def _collect(pipes, deadline, may_die, never_return):
 
 
 def run_ranks(
-    body, world=2, *, backend="gloo", timeout=60, deadline=120, may_die=(), never_return=()
+    body,
+    world=2,
+    *,
+    backend="gloo",
+    timeout=60,
+    deadline=120,
+    may_die=(),
+    never_return=(),
+    prepare=None,
+    start_method="fork",
 ):
     """Return each rank's ``body(rank, world)``, as plain Python values.
 
     An exception, a hang past ``deadline`` or a death fails the test. ``timeout`` is the group's.
+    ``prepare(rank, world)`` runs in each rank before the group is made.
     """
-    context = multiprocessing.get_context("fork")
+    context = multiprocessing.get_context(start_method)
     processes, pipes = [], []
     with tempfile.TemporaryDirectory() as folder:
         try:
@@ -67,6 +79,7 @@ def run_ranks(
                 receiver, sender = context.Pipe(duplex=False)
                 arguments = (
                     body,
+                    prepare,
                     rank,
                     world,
                     f"{folder}/store",

@@ -12,6 +12,7 @@ import os
 import shutil
 import sys
 import time
+import warnings
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from types import ModuleType
@@ -19,16 +20,16 @@ from types import ModuleType
 from . import cache, cuda, toolchain
 from .compiling import Builder
 from .errors import BuildError
-from .units import Unit, find_units, read_unit, source_root
+from .sources import Files, Unit, group_into_units, read_folder, read_sources, source_root
 
 __all__ = ["BuildError", "build", "build_program", "copy_build", "load", "load_extension"]
 
 PREBUILT = Path(__file__).parent / "prebuilt"
 
 
-def _stamp(units: Sequence[Unit]) -> str:
+def _stamp(files: Files) -> str:
     flags = (toolchain.language_flags(), toolchain.code_flags(), toolchain.user_flags())
-    key = cache.digest([unit.key() for unit in units], flags, toolchain.abi())
+    key = cache.digest(files, group_into_units(files), flags, toolchain.abi())
     return "torch{}.{}-{}".format(*toolchain.torch_release(), key)
 
 
@@ -38,6 +39,19 @@ def _kernels(with_cuda: bool) -> str:
 
 def _file_name(with_cuda: bool, compiler: toolchain.Compiler) -> str:
     return f"{_kernels(with_cuda)}.{cache.digest(compiler.version, compiler.command[1:])[:8]}.so"
+
+
+def _failure_note(stamp: str, toolkit: cuda.Toolkit, compiler: toolchain.Compiler) -> Path:
+    """A file that exists once this nvcc has failed on these sources, and that says how."""
+    key = cache.digest(toolkit, compiler, cuda.named_architectures())
+    return cache.writable_cache() / "modules" / stamp / f"nvcc-{key}.log"
+
+
+def _usable_toolkit(stamp: str, compiler: toolchain.Compiler) -> cuda.Toolkit | None:
+    toolkit = cuda.find_toolkit() if cuda.is_wanted() else None
+    if toolkit is None or toolchain.warnings_are_errors():
+        return toolkit
+    return None if _failure_note(stamp, toolkit, compiler).exists() else toolkit
 
 
 def _find(stamp: str, compiler: toolchain.Compiler | None) -> Path | None:
@@ -57,15 +71,10 @@ def _find(stamp: str, compiler: toolchain.Compiler | None) -> Path | None:
 
     if cuda.is_wanted():
         found = exact(True) or among([PREBUILT], "cuda*.so")
-        if found or (compiler and cuda.find_toolkit()):
+        if found or (compiler and _usable_toolkit(stamp, compiler)):
             return found
         return among(everywhere, "cuda*.so") or exact(False)
     return exact(False) or among([PREBUILT] if compiler else everywhere, "cuda*.so")
-
-
-def _builder(flags: Sequence[str] = ()) -> Builder:
-    toolkit = cuda.find_toolkit() if cuda.is_wanted() else None
-    return Builder(toolchain.require_compiler(), toolkit, [*toolchain.user_flags(), *flags])
 
 
 def _say(message: str) -> None:
@@ -73,34 +82,72 @@ def _say(message: str) -> None:
     sys.stderr.flush()
 
 
+def _compile(builder: Builder, files: Files, folder: Path) -> Path:
+    def make(draft: Path) -> None:
+        builder.make("extension", files, group_into_units(files), draft)
+
+    target = folder / _file_name(builder.toolkit is not None, builder.compiler)
+    if toolchain.warnings_are_errors() and target.exists():
+        cache.produce(folder / "checked" / target.name, make)
+    return cache.produce(target, make)
+
+
+def _compile_best(files: Files, stamp: str, compiler: toolchain.Compiler, folder: Path) -> Path:
+    """With the CUDA kernels if they are wanted and compile, and otherwise without."""
+    toolkit, flags = _usable_toolkit(stamp, compiler), toolchain.user_flags()
+    if cuda.is_wanted() and not toolkit:
+        _say(
+            "no working nvcc of torch's CUDA version (set CUDA_HOME), so ATen's kernels will serve"
+        )
+    try:
+        return _compile(Builder(compiler, toolkit, flags), files, folder)
+    except BuildError as error:
+        if not toolkit or toolchain.warnings_are_errors():
+            raise
+        built = _compile(Builder(compiler, None, flags), files, folder)
+        note = _failure_note(stamp, toolkit, compiler)
+        note.write_text(f"{error}\n")
+    warnings.warn(
+        f"flexreduce could not compile its CUDA kernels with {toolkit.nvcc}, so it uses ATen's, "
+        f"which are as exact and a little slower. The error is in {note}. Another CUDA_HOME, CXX "
+        "or TORCH_CUDA_ARCH_LIST makes it try again, and so does deleting that file.",
+        RuntimeWarning,
+        stacklevel=2,
+    )
+    return built
+
+
 def build(root: Path | None = None) -> Path:
     """Returns the extension's file, compiling it first if need be. Raises `BuildError`."""
     toolchain.check_supported()
-    units = find_units(root or source_root())
-    stamp = _stamp(units)
-    if found := _find(stamp, toolchain.find_compiler()):
-        if toolchain.warnings_are_errors():
-            _builder().compile(units)
+    files = read_sources(root or source_root())
+    stamp = _stamp(files)
+
+    def finished() -> Path | None:
+        return None if toolchain.warnings_are_errors() else _find(stamp, toolchain.find_compiler())
+
+    if found := finished():
         return found
-    builder = _builder()
-    folder = cache.writable_cache()
-
-    def make(draft: Path) -> None:
-        started = time.monotonic()
-        _say(f"compiling for torch {toolchain.abi()[0]}, once, into {folder} (a minute or two)")
-        if cuda.is_wanted() and not builder.toolkit:
-            _say("no nvcc of torch's CUDA version (set CUDA_HOME), so ATen's kernels will serve")
-        builder.link(builder.compile(units), draft)
-        _say(f"compiled in {time.monotonic() - started:.0f} s")
-
-    name = _file_name(builder.toolkit is not None, builder.compiler)
+    compiler, home = toolchain.require_compiler(), cache.writable_cache()
+    folder = home / "modules" / stamp
     try:
-        return cache.produce(folder / "modules" / stamp / name, make)
+        with cache.locked(folder / ".lock"):
+            if found := finished():
+                return found
+            started = time.monotonic()
+            _say(f"compiling for torch {toolchain.abi()[0]}, once, into {home} (a minute or two)")
+            built = _compile_best(files, stamp, compiler, folder)
     except OSError as error:
         raise BuildError(
-            f"flexreduce could not build in {folder} ({error}): set XDG_CACHE_HOME to a folder "
+            f"flexreduce could not build in {home} ({error}): set XDG_CACHE_HOME to a folder "
             "that you can write to and that has room."
         ) from error
+    except BuildError as error:
+        if not toolchain.is_torch_untested():
+            raise
+        raise toolchain.refusal(f"the build failed.\n{error}") from None
+    _say(f"compiled in {time.monotonic() - started:.0f} s")
+    return built
 
 
 def copy_build(prebuilt: Path = PREBUILT, root: Path | None = None) -> Path:
@@ -138,11 +185,19 @@ def load() -> ModuleType:
 
 
 def _build_extra(file_name: str, sources: Iterable[Path], flags: Sequence[str]) -> Path:
-    builder = _builder(flags)
-    objects = builder.compile([read_unit("extra", "-O1", sources, source_root())])
-    key = cache.digest([path.name for path in objects], str(toolchain.TORCH_ROOT))
+    root, members = source_root(), []
+    files = read_sources(root)
+    for source in sources:
+        if source.is_relative_to(root):
+            members.append(f"csrc/{source.relative_to(root)}")
+        else:
+            files |= read_folder(source.parent, "tests")
+            members.append(f"tests/{source.name}")
+    builder = Builder(toolchain.require_compiler(), None, [*toolchain.user_flags(), *flags])
+    key = cache.digest(_stamp(files), members, builder, str(toolchain.TORCH_ROOT))
+    units = [Unit("extra", "-O1", tuple(members))]
     target = cache.writable_cache() / "extras" / key / file_name
-    return cache.produce(target, lambda draft: builder.link(objects, draft))
+    return cache.produce(target, functools.partial(builder.make, file_name, files, units))
 
 
 def load_extension(name: str, sources: Iterable[Path], flags: Sequence[str] = ()) -> ModuleType:

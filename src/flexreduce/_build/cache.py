@@ -7,10 +7,13 @@ import os
 import shutil
 import stat
 import tempfile
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from .errors import BuildError
+
+_ABANDONED_SECONDS = 24 * 3600
 
 
 def digest(*facts: object) -> str:
@@ -62,39 +65,68 @@ def writable_cache() -> Path:
 
 
 @contextlib.contextmanager
-def _locked(path: Path) -> Iterator[bool]:
-    """Holds a lock that the kernel drops when its holder dies. Yields whether there is one."""
+def locked(path: Path) -> Iterator[None]:
+    """Saves processes from repeating one build. The kernel drops the lock when its holder dies.
+
+    Nothing else may depend on it: on a cluster's file system, locks can be local to each node or
+    missing altogether.
+    """
+    path.parent.mkdir(parents=True, exist_ok=True)
     with open(path, "a") as file:
-        try:
+        with contextlib.suppress(OSError):
             fcntl.flock(file, fcntl.LOCK_EX)
-            held = True
-        except OSError:  # Some cluster file systems have no locks: each process then builds.
-            held = False
         try:
-            yield held
+            yield
         finally:
-            if held:  # Closing is not enough if another thread has forked meanwhile.
+            # Closing is not enough if another thread has forked meanwhile.
+            with contextlib.suppress(OSError):
                 fcntl.flock(file, fcntl.LOCK_UN)
+
+
+def _scratch_beside(target: Path) -> tempfile.TemporaryDirectory[str]:
+    """A folder of this process's own. Only age shows that another's was left by a killed build."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    for other in target.parent.glob(".scratch-*"):
+        with contextlib.suppress(OSError):
+            if time.time() - other.stat().st_mtime > _ABANDONED_SECONDS:
+                shutil.rmtree(other)
+    return tempfile.TemporaryDirectory(
+        prefix=".scratch-", dir=target.parent, ignore_cleanup_errors=True
+    )
+
+
+@contextlib.contextmanager
+def borrow_folder(home: Path) -> Iterator[Path]:
+    """Renames `home` away for this process's sole use, and back at the end.
+
+    A process that finds it missing gets an empty folder.
+    """
+    with _scratch_beside(home) as scratch:
+        folder = Path(scratch) / home.name
+        try:
+            home.rename(folder)
+        except OSError:
+            folder.mkdir(exist_ok=True)
+        try:
+            yield folder
+        finally:
+            with contextlib.suppress(OSError):  # Another process has put its own folder there.
+                folder.rename(home)
 
 
 def produce(target: Path, make: Callable[[Path], None]) -> Path:
     """Unless `target` exists, has `make` write it in a scratch folder and renames it into place."""
     if target.exists():
         return target
-    target.parent.mkdir(parents=True, exist_ok=True)
-    prefix = f".{target.name}.scratch-"
-    with _locked(target.with_name(f".{target.name}.lock")) as held:
+    with locked(target.with_name(f".{target.name}.lock")):
         if target.exists():
             return target
-        if held:
-            for abandoned in target.parent.glob(prefix + "*"):
-                shutil.rmtree(abandoned, ignore_errors=True)
-        with tempfile.TemporaryDirectory(
-            prefix=prefix, dir=target.parent, ignore_cleanup_errors=True
-        ) as scratch:
+        with _scratch_beside(target) as scratch:
             draft = Path(scratch) / target.name
             make(draft)
             with open(draft, "rb") as file:
                 os.fsync(file.fileno())  # Or a power cut could leave an empty file in place.
-            draft.replace(target)
+            # Another node may have finished first, and on NFS a replaced file is lost to its users.
+            if not target.exists():
+                draft.replace(target)
     return target

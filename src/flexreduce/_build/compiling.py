@@ -1,25 +1,54 @@
-"""Compiles units to objects, each cached by its content, and links them."""
+"""Has ninja compile units and link them."""
 
 import os
 import shlex
 import subprocess
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
 from . import cache, cuda, toolchain
 from .errors import BuildError
-from .units import Unit
+from .sources import Files, Unit
 
 _MOST_JOBS = 4  # A unit that includes torch takes over a gigabyte to compile.
 _WARNINGS = ("-Wall", "-Wextra", "-Werror")
 _TORCH_LIBRARIES = ("torch", "torch_cpu", "c10")
+_RULES = """\
+rule compile
+  command = $compiler -MD -MF $out.d -c $in -o $out
+  depfile = $out.d
+  deps = gcc
+rule link
+  command = $compiler $in $libraries -o $out
+"""
 
 
-def _run(command: Sequence[str], folder: Path) -> None:
+def _quote(words: Sequence[str]) -> str:
+    """For the shell, and then for ninja."""
+    return shlex.join(words).replace("$", "$$")
+
+
+def _lay_out(files: Files, folder: Path) -> None:
+    """A file that has not changed keeps its time, so ninja does not compile it again."""
+    for path in folder.glob("*/**/*"):
+        if path.is_file() and str(path.relative_to(folder)) not in files:
+            path.unlink()
+    for name, content in files.items():
+        path = folder / name
+        if not path.exists() or path.read_bytes() != content:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(content)
+
+
+def _run_ninja(folder: Path) -> None:
+    try:
+        import ninja
+    except ImportError as error:  # pip builds a package before it installs its dependencies.
+        raise BuildError("flexreduce compiles with ninja: run pip install ninja.") from error
+    jobs = min(_MOST_JOBS, len(os.sched_getaffinity(0)))
     done = subprocess.run(
-        command,
+        [os.path.join(ninja.BIN_DIR, "ninja"), "--quiet", f"-j{jobs}"],
         cwd=folder,
         env={**os.environ, "TMPDIR": str(folder)},  # A killed compile leaves nothing elsewhere.
         stdin=subprocess.DEVNULL,
@@ -30,7 +59,7 @@ def _run(command: Sequence[str], folder: Path) -> None:
     )
     if done.returncode != 0:
         raise BuildError(
-            f"flexreduce did not compile.\n$ {shlex.join(command)}\n{done.stdout}\n"
+            f"flexreduce did not compile.\n{done.stdout}\n"
             "`python -m flexreduce doctor` shows the tools in use; CXX and CUDA_HOME choose others."
         )
 
@@ -41,59 +70,34 @@ class Builder:
     toolkit: cuda.Toolkit | None
     extra_flags: Sequence[str]
 
-    def _flags(self, unit: Unit) -> list[str]:
-        flags = [*toolchain.language_flags(), unit.optimisation]
-        host = [*toolchain.code_flags(), *self.extra_flags]
-        if self.toolkit:
+    def _compile_command(self, unit: Unit) -> list[str]:
+        flags = [*toolchain.language_flags(), unit.optimisation, "-Icsrc"]
+        for folder in toolchain.system_includes():
+            flags += ["-isystem", str(folder)]
+        is_strict = toolchain.warnings_are_errors()
+        host = [*toolchain.code_flags(), *self.extra_flags, *(_WARNINGS if is_strict else [])]
+        # No other unit depends on the toolkit, so they serve again if nvcc fails.
+        if self.toolkit and unit.name == "kernel_choice":
             flags.append("-DFLEXREDUCE_CUDA")
         if not (self.toolkit and unit.needs_nvcc):
-            return flags + host
+            return [*self.compiler.command, *flags, *host]
+        # Naming the compiler's own folder again would break its #include_next.
+        if self.toolkit.include != Path("/usr/include"):
+            flags += ["-isystem", str(self.toolkit.include)]
         # nvcc splits its host options at commas.
         flags += ["-Xcompiler=" + flag.replace(",", "\\,") for flag in host]
         flags += ["--expt-relaxed-constexpr", "--fmad=false"]
-        return flags + cuda.architecture_flags(self.toolkit)
+        flags += ["-Werror=all-warnings"] if is_strict else []
+        program = next(word for word in reversed(self.compiler.command) if not word.startswith("-"))
+        return [
+            self.toolkit.nvcc,
+            "-ccbin",
+            program,
+            *flags,
+            *cuda.architecture_flags(self.toolkit),
+        ]
 
-    def _command(self, unit: Unit, strict: bool) -> list[str]:
-        command = list(self.compiler.command)
-        warnings = list(_WARNINGS)
-        if self.toolkit and unit.needs_nvcc:
-            host = next(word for word in reversed(command) if not word.startswith("-"))
-            command = [self.toolkit.nvcc, "-ccbin", host]
-            warnings = ["-Werror=all-warnings", *(f"-Xcompiler={flag}" for flag in _WARNINGS)]
-        for folder in toolchain.system_includes():
-            command += ["-isystem", str(folder)]
-        # Naming the compiler's own folder again would break its #include_next.
-        if self.toolkit and self.toolkit.include != Path("/usr/include"):
-            command += ["-isystem", str(self.toolkit.include)]
-        return [*command, f"-I{unit.include_root}", *(warnings if strict else [])]
-
-    def _compile(self, unit: Unit) -> Path:
-        flags = self._flags(unit)
-        tools = (self.compiler.version, self.compiler.command[1:])
-        nvcc = self.toolkit and self.toolkit.version
-        key = cache.digest(unit.key(), flags, tools, nvcc, toolchain.abi())
-        plain = cache.writable_cache() / "objects" / f"{unit.name}-{key}.o"
-        checked = plain.with_suffix(".checked.o")  # Warnings change no code: it serves both.
-        strict = toolchain.warnings_are_errors() or checked.exists()
-
-        def make(draft: Path) -> None:
-            source = unit.write(draft.parent)
-            _run(
-                [*self._command(unit, strict), *flags, "-c", source, "-o", draft.name], draft.parent
-            )
-
-        return cache.produce(checked if strict else plain, make)
-
-    def compile(self, units: Sequence[Unit]) -> list[Path]:
-        wanted = [unit for unit in units if self.toolkit or not unit.needs_cuda]
-        pool = ThreadPoolExecutor(min(_MOST_JOBS, len(os.sched_getaffinity(0))))
-        try:
-            return list(pool.map(self._compile, wanted))
-        finally:
-            pool.shutdown(cancel_futures=True)
-
-    def link(self, objects: Sequence[Path], output: Path) -> None:
-        """Links a Python module if `output` ends in .so, and otherwise a program."""
+    def _libraries(self, output: Path) -> list[str]:
         if output.suffix == ".so":  # torch's libraries are loaded first, so it needs no rpath.
             flags = ["-shared", *toolchain.link_flags([*_TORCH_LIBRARIES, "torch_python"])]
         else:
@@ -101,5 +105,30 @@ class Builder:
             flags += toolchain.link_flags(_TORCH_LIBRARIES)
         if self.toolkit:
             flags += ["-lc10_cuda", "-ltorch_cuda", str(self.toolkit.runtime)]
-        command = [*self.compiler.command, *map(str, objects), *flags, *self.extra_flags]
-        _run([*command, "-o", output.name], output.parent)
+        return [*flags, *self.extra_flags]
+
+    def make(self, name: str, files: Files, units: Sequence[Unit], output: Path) -> None:
+        """Makes a Python module if `output` ends in .so, and otherwise a program.
+
+        Objects are kept under `name`, so the next build compiles only what has changed.
+        """
+        files, lines, objects = dict(files), [_RULES], []
+        for unit in units:
+            if unit.needs_nvcc and not self.toolkit:
+                continue
+            unity = f"units/{unit.name}.{'cu' if unit.needs_nvcc else 'cpp'}"
+            files[unity] = "".join(f'#include "../{each}"\n' for each in unit.sources).encode()
+            objects.append(f"{unit.name}.o")
+            lines.append(f"build {objects[-1]}: compile {unity}")
+            lines.append(f"  compiler = {_quote(self._compile_command(unit))}")
+        lines.append(f"build linked: link {' '.join(objects)}")
+        lines.append(f"  compiler = {_quote(self.compiler.command)}")
+        lines.append(f"  libraries = {_quote(self._libraries(output))}\n")
+        files["build.ninja"] = "\n".join(lines).encode()
+
+        # ninja goes by times, which do not show that torch or the compiler has been replaced.
+        key = cache.digest(toolchain.abi(), self.compiler.version, self.extra_flags)
+        with cache.borrow_folder(cache.writable_cache() / "objects" / f"{name}-{key}") as folder:
+            _lay_out(files, folder)
+            _run_ninja(folder)
+            (folder / "linked").replace(output)

@@ -17,7 +17,7 @@ import torch
 from .errors import BuildError
 
 OLDEST_TORCH = (2, 11)
-NEWEST_TORCH = (2, 14)
+NEWEST_TORCH = (2, 16)  # That has been tested. A newer one must pass `_self_check`.
 TORCH_ROOT = Path(torch.__file__).parent
 
 
@@ -45,16 +45,21 @@ def check_supported() -> None:
         raise BuildError("flexreduce runs on Linux only: use DistributedDataParallel here.")
     if not torch.distributed.is_available():
         raise BuildError("flexreduce needs torch.distributed: install a torch built with it.")
-    untested_allowed = os.environ.get("FLEXREDUCE_ALLOW_UNTESTED_TORCH") == "1"
-    too_new = torch_release() > NEWEST_TORCH
-    if torch_release() < OLDEST_TORCH or (too_new and not untested_allowed):
-        (major, oldest), (_, newest) = OLDEST_TORCH, NEWEST_TORCH
-        other_cure = ", or set FLEXREDUCE_ALLOW_UNTESTED_TORCH=1 to try it" if too_new else ""
-        raise BuildError(
-            f"flexreduce supports torch {major}.{oldest} to {major}.{newest}, not "
-            f'{torch.__version__}: run pip install "torch>={major}.{oldest},<{major}.{newest + 1}"'
-            f"{other_cure}."
-        )
+    if torch_release() < OLDEST_TORCH:
+        raise refusal("it needs parts of torch that are newer.")
+
+
+def is_torch_untested() -> bool:
+    return torch_release() > NEWEST_TORCH
+
+
+def refusal(reason: str) -> BuildError:
+    (major, oldest), (_, newest) = OLDEST_TORCH, NEWEST_TORCH
+    return BuildError(
+        f"flexreduce is tested on torch {major}.{oldest} to {major}.{newest}, not "
+        f'{torch.__version__}: run pip install "torch>={major}.{oldest},<{major}.{newest + 1}", '
+        f"or use a flexreduce made for this torch. This one cannot run on it, because {reason}"
+    )
 
 
 def abi() -> tuple[object, ...]:

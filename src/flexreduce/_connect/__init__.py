@@ -54,7 +54,8 @@ def connect(
             warnings.warn(
                 f"flexreduce could not connect the ranks' hosts ({links}). Training goes on with "
                 "exact gradients, but slower, since its small messages now use the process group. "
-                "Set GLOO_SOCKET_IFNAME to an interface on which the hosts reach each other.",
+                "Set GLOO_SOCKET_IFNAME or NCCL_SOCKET_IFNAME to an interface on which the hosts "
+                "reach each other.",
                 RuntimeWarning,
                 stacklevel=2,
             )

@@ -1,62 +1,19 @@
 """Opens the host channel: for each hop k, a TCP connection to the rank 2^k after this one."""
 
-import fcntl
 import hmac
-import ipaddress
-import os
 import selectors
 import socket
 import struct
 import time
 from contextlib import ExitStack, suppress
-from pathlib import Path
 
-import torch.distributed as dist
-
+from flexreduce._connect.address import own_address
 from flexreduce._connect.peers import Peers
 
 _PATIENCE_SECONDS = 10.0
-_SIOCGIFADDR = 0x8915
-
-
-def _interface_address(name: str) -> str:
-    with socket.socket() as probe, suppress(OSError):
-        reply = fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("256s", name.encode()))
-        return socket.inet_ntoa(reply[20:24])
-    for line in Path("/proc/net/if_inet6").read_text().splitlines():
-        address = ipaddress.IPv6Address(int(line.split()[0], 16))
-        if line.split()[-1] == name and not address.is_link_local:
-            return str(address)
-    raise OSError(f"no address on interface {name}")
-
-
-def _address_towards(host: str) -> str:
-    family, kind, _, _, target = socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM)[0]
-    with socket.socket(family, kind) as probe:
-        probe.connect(target)  # Only looks up the route: nothing is sent.
-        return str(probe.getsockname()[0])
-
-
-def _store_host() -> str | None:
-    store = dist.distributed_c10d._get_default_store()
-    while isinstance(store, dist.PrefixStore):
-        store = store.underlying_store
-    return store.host if isinstance(store, dist.TCPStore) else os.environ.get("MASTER_ADDR")
-
-
-def _own_address(is_one_host: bool) -> str:
-    if chosen := os.environ.get("GLOO_SOCKET_IFNAME"):
-        return _interface_address(chosen.split(",")[0])
-    if is_one_host:
-        return "127.0.0.1"
-    for host in filter(None, [_store_host(), socket.gethostname()]):
-        with suppress(OSError):
-            if not ipaddress.ip_address(address := _address_towards(host)).is_loopback:
-                return address
-    for route in Path("/proc/net/route").read_text().splitlines():
-        if route.split()[1] == "00000000":
-            return _interface_address(route.split()[0])
-    raise OSError("no address but loopback")
+# A host that loses power closes no socket. The kernel probes an idle link, and gives it up after
+# a minute without an answer. A peer's kernel answers even while its process is busy or stopped.
+_IDLE_SECONDS, _PROBE_SECONDS, _PROBES = 20, 5, 8
 
 
 def _accept(
@@ -89,6 +46,10 @@ def _accept(
 def _hand_over(links: list[socket.socket]) -> list[int]:
     for link in links:
         link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        link.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        link.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _IDLE_SECONDS)
+        link.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, _PROBE_SECONDS)
+        link.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, _PROBES)
     return [link.detach() for link in links]
 
 
@@ -102,7 +63,7 @@ def open_links(peers: Peers, secret: bytes, is_one_host: bool) -> tuple[list[int
     with ExitStack() as stack:
         problem, endpoint = None, None
         try:
-            address = _own_address(is_one_host)
+            address = own_address(is_one_host)
             family = socket.AF_INET6 if ":" in address else socket.AF_INET
             listener = stack.enter_context(socket.create_server((address, 0), family=family))
             endpoint = listener.getsockname()[:2]

@@ -1,0 +1,77 @@
+"""Every scenario of the CPU tests, on a device."""
+
+import json
+import tempfile
+from functools import cache, partial
+from pathlib import Path
+
+import pytest
+import torch
+
+from flexreduce import FlexDDP
+from gpu.devices import CARDS, GLOO, NCCL, THREE_RANKS, Setup, needs_cuda, on, on_devices
+from support import cases, hard_cases
+from support.oracle import TINY_BUCKETS, cases_in, train
+
+CASES = {case.name: case for case in cases_in(cases) + cases_in(hard_cases)}
+# The simulated device has no convolutions and no sparse tensors.
+NOT_SIMULATED = {"channels_last", *(name for name in CASES if "sparse" in name)}
+RUNNABLE = [name for name in CASES if CARDS or name not in NOT_SIMULATED]
+
+
+def train_each(names, folder, rank, world):
+    torch.set_default_dtype(torch.float64)
+    for name in names:
+        digests, _ = train(CASES[name], rank, world, wrap=partial(FlexDDP, **TINY_BUCKETS))
+        Path(folder, f"{name}.{rank}").write_text(json.dumps(digests))
+        torch.distributed.all_reduce(done := torch.ones(()))
+        done.item()  # No rank goes on until all have passed, so a failure has one scenario.
+
+
+@cache
+def outcomes(setup):
+    """For each scenario, every rank's digests or the failure.
+
+    Starting CUDA takes longer than a scenario, so ranks are restarted only after a failure.
+    """
+    results, remaining = {}, list(RUNNABLE)
+    with tempfile.TemporaryDirectory() as folder:
+        while remaining:
+            failure, before = None, len(remaining)
+            try:
+                on_devices(partial(train_each, remaining, folder), setup, deadline=120)
+            except AssertionError as error:
+                failure = error
+            while (
+                remaining and len(files := [*Path(folder).glob(f"{remaining[0]}.*")]) == setup.world
+            ):
+                results[remaining.pop(0)] = [json.loads(file.read_text()) for file in files]
+            if failure and not remaining:  # The simulated device reports its races at the end.
+                results = dict.fromkeys(results, failure)
+            elif failure and before == len(RUNNABLE) == len(remaining):  # No rank could start.
+                return dict.fromkeys(remaining, failure)
+            elif failure:
+                results[remaining.pop(0)] = failure
+    return results
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[] if name in RUNNABLE else needs_cuda) for name in CASES]
+)
+@on(THREE_RANKS, GLOO)
+def test_a_scenario_is_exact(setup, name):
+    outcome = outcomes(setup)[name]
+    if isinstance(outcome, AssertionError):
+        pytest.fail(str(outcome), pytrace=False)
+    assert outcome == outcome[:1] * setup.world, "the ranks' gradients differ in their bits"
+
+
+def train_changing_graphs(rank, world):
+    torch.set_default_dtype(torch.float64)
+    chosen = (cases.reentrant_layerdrop, hard_cases.hook_runs_a_backward_on_a_sent_layer)
+    return [train(case, rank, world, 4, partial(FlexDDP, **TINY_BUCKETS))[0] for case in chosen]
+
+
+def test_eight_ranks_are_exact():
+    digests = on_devices(train_changing_graphs, Setup(NCCL, 8))
+    assert digests == digests[:1] * 8

@@ -1,0 +1,144 @@
+"""The user's streams and ours, and steps that must not make the host wait."""
+
+import pytest
+import torch
+
+from flexreduce import FlexDDP
+from gpu.devices import (
+    CARDS,
+    GLOO,
+    ONE_RANK,
+    TWO_RANKS,
+    keep_stream_busy,
+    needs_cuda,
+    on,
+    on_devices,
+)
+from streams import rig
+from support.cases import Net, batch, direct, mse, random_layers, reentrant
+from support.oracle import TINY_BUCKETS, Subject, assert_gradients, plain_step
+
+
+class SlowBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        keep_stream_busy()
+        return gradient
+
+
+def train_on_side_streams(rank, world):
+    streams = [torch.Stream() for _ in range(3)]
+
+    def on_a_side_stream(layer, x):
+        outer = torch.accelerator.current_stream()
+        streams.append(side := streams.pop(0))
+        side.wait_stream(outer)
+        x.record_stream(side)
+        with side:
+            output = SlowBackward.apply(layer(x))
+        outer.wait_stream(side)
+        output.record_stream(outer)
+        return output
+
+    def step_of(model, raw, rank, step):
+        run = direct if model is raw else on_a_side_stream
+        mse(model(batch(), path=random_layers() * 2, run=run)).backward()
+
+    with (constructors := torch.Stream()):
+        subject = Subject(rank, world)
+    torch.accelerator.current_stream().wait_stream(constructors)
+    subject.check_steps(8, step_of)
+
+
+@on(TWO_RANKS, GLOO)
+def test_layers_on_side_streams(setup):
+    on_devices(train_on_side_streams, setup)
+
+
+def copy_gradients_on_a_slow_stream(rank, world):
+    """As an offloading optimizer does, which lets go of each gradient once its copy is enqueued."""
+    subject, side = Subject(rank, world), torch.Stream()
+    subject.check_steps()
+    main, copies = torch.accelerator.current_stream(), []
+    expected = [subject.expected(step=step) for step in range(3)]
+    for step in range(3):
+        subject.raw.zero_grad()
+        subject.run(step=step)
+        side.wait_stream(main)
+        with side:
+            for _ in range(20):
+                keep_stream_busy()
+            copies.append([parameter.grad.clone() for parameter in subject.raw.parameters()])
+        for parameter in subject.raw.parameters():
+            parameter.grad.record_stream(side)
+    main.wait_stream(side)
+    for copied, means in zip(copies, expected, strict=True):
+        for parameter, gradient in zip(subject.twin.parameters(), copied, strict=True):
+            gradient.record_stream(main)
+            parameter.grad = gradient
+        assert_gradients(subject.twin, means)
+
+
+def test_record_stream_protects_a_gradient():
+    on_devices(copy_gradients_on_a_slow_stream, ONE_RANK)
+
+
+def train_without_waiting(rank, world):
+    model = FlexDDP(Net(), **TINY_BUCKETS)
+
+    def train(steps):
+        for step in steps:
+            model.zero_grad()
+            mse(model(batch(), path=[(step + rank) % 4, 0], run=reentrant)).backward()
+
+    train(range(2))
+    if CARDS:
+        torch.cuda.set_sync_debug_mode("error")
+        train(range(2, 12))
+        with pytest.raises(RuntimeError, match="synchronizing"):
+            batch().sum().item()
+    else:
+        before = rig.device().host_waits()
+        train(range(2, 12))
+        batch().sum().item()
+        assert rig.device().host_waits() == before + 1
+
+
+def test_a_step_never_synchronises_the_device():
+    on_devices(train_without_waiting, TWO_RANKS)
+
+
+def replay_a_captured_step(rank, world):
+    torch.set_default_dtype(torch.float64)
+    rows, side, reader = batch(), torch.cuda.Stream(), torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        subject = Subject(rank, world)
+        for _ in range(11):
+            subject.raw.zero_grad()
+            subject.model(rows).square().sum().backward()
+    subject.raw.stem[0].weight.grad.record_stream(reader)  # A capture cannot wait for this stream.
+    torch.cuda.current_stream().wait_stream(side)
+    subject.raw.zero_grad()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=side):
+        subject.model(rows).square().sum().backward()
+
+    def step_of(model, raw, rank, step):
+        if model is raw:
+            return model(batch()).square().sum().backward()
+        rows.copy_(batch())
+        return graph.replay()
+
+    for step in range(3):
+        subject.run(step_of, step)
+        assert_gradients(subject.raw, subject.expected(step_of, step))
+    subject.check_steps(2, plain_step)
+
+
+@needs_cuda
+def test_a_whole_step_is_captured_in_a_graph():
+    on_devices(replay_a_captured_step, TWO_RANKS, {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0"})
