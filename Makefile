@@ -1,12 +1,14 @@
 PYTHON ?= python3
 TORCH ?= 2.13.0
+NEWEST_TORCH := $(shell sed -n 's/^torch==//p' requirements-ci.txt)
 VENV ?= .venv
 RESULTS ?= gpu-results
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 PYTEST := $(BIN)/python -m pytest -q --timeout 600
 TORCHRUN := $(BIN)/python -m torch.distributed.run --standalone --nproc-per-node 2
-CORE_TESTS := tests/kernels tests/exactness tests/surface tests/faults tests/streams
+CORE_TESTS := tests/kernels tests/exactness tests/surface tests/faults tests/streams tests/gpu \
+              tests/install/test_newer_torch.py
 CXX_FILES = $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu')
 
 .PHONY: demo test lint format benchmark benchmark-link benchmark-scaling test-torch \
@@ -53,14 +55,14 @@ test-torch: .venv-$(TORCH)/.ready-core
 	FLEXREDUCE_WERROR=1 PYTHONPATH=src .venv-$(TORCH)/bin/python -m flexreduce build
 	.venv-$(TORCH)/bin/python -m pytest -q --timeout 600 -n 2 $(CORE_TESTS) $(ARGS)
 
-.venv-%/.ready-core:
+.venv-%/.ready-core: pyproject.toml
 	$(PYTHON) -m venv .venv-$*
-	.venv-$*/bin/python -m pip install -q torch==$* numpy expecttest pytest pytest-timeout pytest-xdist
+	.venv-$*/bin/python -m pip install -q torch==$* ninja numpy expecttest pytest pytest-timeout pytest-xdist
 	touch $@
 
 # Compiles and links the CUDA kernels, which needs nvcc but no GPU, and tests that build on the CPU.
 test-cuda-build:
-	TORCH_CUDA_ARCH_LIST='8.0;9.0' $(MAKE) test-torch TORCH=2.14.1
+	TORCH_CUDA_ARCH_LIST='8.0;9.0' $(MAKE) test-torch TORCH=$(NEWEST_TORCH)
 
 # Offline, in the Python that is already there, which needs only torch, ninja and pytest.
 test-gpu:

@@ -108,6 +108,7 @@ PYBIND11_MODULE(_C, module) {
       .def("end_forward", locked(&Reducer::end_forward))
       .def("prepare_for_backward", locked(&Reducer::prepare_for_backward))
       .def("finalize_backward", locked(&Reducer::finalize_backward))
+      .def("forget_closed_round", locked(&Reducer::forget_closed_round))
       .def("arm", locked(&Reducer::arm))
       .def("run_round", locked(&Reducer::run_round))
       .def("take_buffer_turn", locked(&Reducer::take_buffer_turn))

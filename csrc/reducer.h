@@ -59,6 +59,7 @@ class Reducer final : public Observer, private Vigil {
   void prepare_for_backward(bool is_capturing);
   // Makes the current streams follow the round that has just closed, or raises if none has.
   void finalize_backward();
+  void forget_closed_round() { closing_streams_.reset(); }
   // A round with no backward. A shadow contributes zeros and receives nothing.
   void run_round(bool as_shadow);
   void notice_next_close() { is_close_awaited_ = true; }

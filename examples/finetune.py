@@ -21,7 +21,7 @@ import transformers
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from flexreduce import FlexDDP
+from flexreduce import FlexDDP, Stats
 
 HELD_OUT_ROWS = 8
 STEPS_PER_EVALUATION = 10
@@ -61,11 +61,16 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def join_ranks() -> torch.device:
-    """Use GPUs if there is one for each rank on this machine, and CPUs otherwise."""
-    if torch.cuda.device_count() < int(os.environ["LOCAL_WORLD_SIZE"]):
+    """GPUs and NCCL if there are any GPUs, and otherwise CPUs and Gloo."""
+    cards, local_rank = torch.cuda.device_count(), int(os.environ["LOCAL_RANK"])
+    if cards == 0:
         dist.init_process_group("gloo")
         return torch.device("cpu")
-    device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+    if cards < int(os.environ["LOCAL_WORLD_SIZE"]):
+        # NCCL lets ranks share a card only if it takes them for separate hosts. That is slow.
+        os.environ["NCCL_HOSTID"] = f"rank-{os.environ['RANK']}"
+        os.environ["NCCL_NET"] = "Socket"
+    device = torch.device("cuda", local_rank % cards)
     torch.cuda.set_device(device)
     dist.init_process_group("nccl", device_id=device)
     return device
@@ -133,6 +138,15 @@ def train(model: nn.Module, rows: Tensor, held_out: Tensor, steps: int, lr: floa
             say(f"Held-out loss after {step + 1} steps: {held_out_loss(model, held_out):.3f}")
 
 
+def describe_skipping(stats: Stats) -> str:
+    total = stats.total
+    everything = total.bytes_sent + total.bytes_skipped
+    return (
+        f"Skipped {total.bytes_skipped / 1e6:,.0f} MB of gradients "
+        f"({total.bytes_skipped / everything:.1%}): those of layers that every rank had dropped."
+    )
+
+
 def main() -> None:
     arguments = parse_arguments()
     transformers.logging.set_verbosity_error()
@@ -140,7 +154,8 @@ def main() -> None:
     device = join_ranks()
     torch.manual_seed(dist.get_rank())
 
-    say(f"Loading {arguments.model} on {dist.get_world_size()} {device.type} ranks")
+    ranks = f"{dist.get_world_size()} {device.type} ranks ({dist.get_backend()})"
+    say(f"Loading {arguments.model} on {ranks}")
     module = load_model(arguments.model, arguments.layer_drop).to(device)
     rows, held_out = (part.to(device) for part in load_text(arguments.model, arguments.tokens))
 
@@ -154,13 +169,11 @@ def main() -> None:
     before = held_out_loss(module, held_out)
     say(f"Held-out loss before training: {before:.3f}")
     train(model, rows, held_out, arguments.steps, arguments.lr)
-    say(f"Held-out loss: {before:.3f} -> {held_out_loss(module, held_out):.3f}")
-
+    say(f"\nHeld-out loss: {before:.3f} -> {held_out_loss(module, held_out):.3f}")
     if isinstance(model, FlexDDP):
         model.check_replicas()
-        say("The replicas are identical.")
-        if dist.get_rank() == 0:
-            model.report()
+        say("The replicas are identical, bit for bit, although each rank dropped its own layers.")
+        say(describe_skipping(model.stats()))
     dist.destroy_process_group()
 
 

@@ -173,6 +173,8 @@ class Reducer:
         self.core.finish_failed_round()
 
     def _set_manual_finalization_required(self, required: bool) -> None:
+        if required and not self._is_finalized_manually:
+            self.core.forget_closed_round()
         self._is_finalized_manually = required
 
     def _should_finalize_after_backward(self) -> bool:

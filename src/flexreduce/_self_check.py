@@ -29,11 +29,11 @@ Body = Callable[[nn.ParameterList], Tensor]
 
 
 class _TriplingGroup(dist.ProcessGroup):
-    def allreduce(self, tensors: list[Tensor], *_: Any) -> dist.Work:  # type: ignore[override]
+    def allreduce(self, tensors: list[Tensor], *_: Any) -> Any:  # type: ignore[override]
         tensors[0].mul_(_FACTOR)
         future: torch.futures.Future[list[Tensor]] = torch.futures.Future()
         future.set_result(tensors)
-        return torch._C._distributed_c10d._create_work_from_future(future)
+        return torch._C._distributed_c10d._create_work_from_future(future)  # type: ignore[attr-defined]
 
 
 class _Trial:
@@ -44,7 +44,7 @@ class _Trial:
         values = (torch.full((2,), 2.0 + at, dtype=torch.float64) for at in range(3))
         self.weights = nn.ParameterList(values)
         self._twin = copy.deepcopy(self.weights)
-        self._group = _TriplingGroup(0, 1)  # type: ignore[call-arg, arg-type]
+        self._group = _TriplingGroup(0, 1)  # type: ignore[call-arg]
         options = Options(bucket_bytes=(1,), unused_rounds=0)
         self.reducer = Reducer(self.weights, set(), self._group, torch.device("cpu"), options)
         self.reducer.core.connect_sockets([], [])

@@ -6,6 +6,7 @@ from functools import partial
 import pytest
 import torch
 
+from flexreduce import FlexDDP
 from support.cases import (
     DEPTH,
     Case,
@@ -19,7 +20,7 @@ from support.cases import (
     reentrant,
 )
 from support.hard_cases import Replay, sync_by_hand
-from support.oracle import check_case
+from support.oracle import check_case, with_lazy_buckets
 
 STEPS = 36
 PHASE = 12
@@ -74,6 +75,8 @@ def random_step(seed, model, raw, rank, step):
         sync_by_hand(model, raw)
     else:
         loss.backward()
+    if getattr(model, "should_finalize_after_backward", False):
+        model.finalize_backward()
 
 
 def freeze_by_phase(seed, net, step):
@@ -92,6 +95,16 @@ def random_case(seed):
     )
 
 
+def finalize_manually(model):
+    model.require_manual_backward_finalization = hasattr(model, "finalize_backward")
+
+
 @pytest.mark.parametrize("seed", range(12))
 def test_random_programs_are_exact(seed, transport):
-    check_case(random_case(seed), world=2 + seed % 3, steps=STEPS)
+    check_case(
+        random_case(seed),
+        world=2 + seed % 3,
+        steps=STEPS,
+        prepare=finalize_manually if seed % 4 == 1 else None,
+        wrapper=with_lazy_buckets if seed % 2 else FlexDDP,
+    )

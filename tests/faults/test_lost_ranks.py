@@ -1,5 +1,6 @@
 """A rank that dies, stalls or is interrupted."""
 
+import gc
 import os
 import signal
 import threading
@@ -100,6 +101,11 @@ def test_a_slow_rank_is_logged_and_training_goes_on():
         assert threading.active_count() == threads and not log
         time.sleep(4 * rank)
         subject.check_steps()
+        while threading.active_count() > threads:
+            time.sleep(0.1)
+        dist.barrier()
+        keys = dist.distributed_c10d._get_default_store().list_keys()
+        assert keys and not [key for key in keys if "flexreduce" in key]
         return log
 
     (line,), nothing = run_ranks(body)
@@ -115,6 +121,36 @@ def test_ctrl_c_ends_a_wait():
         threading.Timer(1, signal_self(signal.SIGINT)).start()
         with pytest.raises(KeyboardInterrupt):
             subject.run()
+
+    run_ranks(body, timeout=1800, deadline=30, never_return=[1])
+
+
+def test_a_handler_that_only_notes_ctrl_c_lets_the_step_finish():
+    def body(rank, world):
+        signal.signal(signal.SIGINT, lambda *_: noted.append(True))
+        subject, noted = Subject(rank, world), []
+        subject.check_steps()
+        threading.Timer(0.3, signal_self(signal.SIGINT)).start()
+        time.sleep(rank)
+        subject.check_steps()
+        return noted
+
+    assert run_ranks(body) == [[True]] * 2
+
+
+def test_a_group_can_be_destroyed_while_its_collectives_wait_for_a_lost_rank():
+    def body(rank, world):
+        subject = Subject(rank, world)
+        subject.check_steps(5)
+        if rank == 1:
+            del subject
+            gc.collect()
+            time.sleep(100)
+        with pytest.raises(RankLostError, match="rank 1 is gone"):
+            subject.run()
+        del subject
+        dist.destroy_process_group()
+        gc.collect()
 
     run_ranks(body, timeout=1800, deadline=30, never_return=[1])
 

@@ -14,7 +14,7 @@ from gpu.devices import CARDS, GLOO, TWO_RANKS, keep_stream_busy, needs_cuda, on
 from streams import rig
 from support import cases
 from support.cases import Net, batch, mse, random_layers, reentrant
-from support.oracle import Subject, allocating_lazily, assert_gradients, mean_gradients, run_step
+from support.oracle import Subject, assert_gradients, mean_gradients, run_step, with_lazy_buckets
 
 
 def train_with_a_grad_scaler(rank, world):
@@ -148,7 +148,7 @@ def train_with_lazy_buckets(rank, world):
             loss = mse(model(batch(), path=random_layers() * 2, run=reentrant))
             (loss + rank * raw.ballast.sum()).backward()
 
-    subject = allocating_lazily(Subject(rank, world, ballasted))
+    subject = Subject(rank, world, ballasted, with_lazy_buckets)
     subject.check_steps(6, step_of)
     if CARDS:
         with_gradients = torch.cuda.memory_allocated()

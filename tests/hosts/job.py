@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from flexreduce import RankLostError
+from flexreduce._connect import sockets
 from support import cases, hard_cases
 from support.faults import step_that_calls
 from support.oracle import Subject, train
@@ -38,6 +39,30 @@ def cut(rank, world):
         os.write(1, f"RankLostError on {rank}: {error}\n".encode())  # One write, so one line.
     if rank == 2:  # torchrun's own farewell needs the link.
         time.sleep(5)
+        subprocess.run(["ip", "link", "set", "link0", "up"])
+    os._exit(0)
+
+
+def power_loss(rank, world):
+    """The group's timeout is a minute, and nothing closes a socket: only keepalive can notice."""
+    sockets._IDLE_SECONDS, sockets._PROBE_SECONDS, sockets._PROBES = 1, 1, 2
+    os.environ["NCCL_SOCKET_IFNAME"] = "^docker"
+    del os.environ["GLOO_SOCKET_IFNAME"]
+    subject = Subject(rank, world)
+    subject.check_steps()
+    time.sleep(5 * (rank == 3))  # A rank that is only busy outlasts the probes.
+    subject.check_steps()
+    dist.barrier()
+    if rank == 2:
+        time.sleep(0.5)
+        subprocess.run(["ip", "link", "set", "link0", "down"])
+    if rank < 2:
+        try:
+            subject.run()
+        except RankLostError as error:
+            os.write(1, f"RankLostError on {rank}: {error}\n".encode())
+    else:
+        time.sleep(12)
         subprocess.run(["ip", "link", "set", "link0", "up"])
     os._exit(0)
 

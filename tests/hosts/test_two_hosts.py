@@ -37,6 +37,12 @@ def test_a_cut_link_ends_in_an_error_that_names_a_rank_beyond_it():
         assert re.search(rf"rank {beyond}\b.* not (reached|answered)|store answer", message), output
 
 
+def test_a_host_that_goes_silent_is_noticed_long_before_the_timeout():
+    output = on_two_hosts(JOB, "power_loss")
+    errors = re.findall(r"RankLostError on (\d): rank [23] is gone: its host no longer", output)
+    assert sorted(errors) == ["0", "1"] and "could not connect" not in output, output
+
+
 def test_an_elastic_restart_reaches_the_weights_of_an_unbroken_run(tmp_path):
     def end_of(name, *death):
         (folder := tmp_path / name).mkdir()

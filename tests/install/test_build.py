@@ -1,6 +1,11 @@
-"""What the first use does when something is missing, without compiling anything."""
+"""What the first use does when something is missing or goes wrong, on sources of a few lines."""
 
+import ctypes
+import os
 import sys
+import threading
+import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -22,10 +27,9 @@ def test_a_missing_compiler_gets_one_sentence(cold):
     assert "no C++ compiler" in line and "install g++" in line
 
 
-@pytest.mark.parametrize("version", ["2.10.0", "2.15.0", "3.0.0"])
-def test_an_unsupported_torch_names_the_cure(version, monkeypatch):
-    monkeypatch.setattr(torch, "__version__", version)
-    with pytest.raises(BuildError, match=f'not {version}: run pip install "torch>=2.11,<2.15"'):
+def test_a_torch_that_is_too_old_names_the_cure(monkeypatch):
+    monkeypatch.setattr(torch, "__version__", "2.10.0")
+    with pytest.raises(BuildError, match=r'not 2.10.0: run pip install "torch>=2.11,<2.17"'):
         _build.build()
 
 
@@ -56,17 +60,112 @@ def test_a_failed_build_leaves_nothing_in_the_way(tmp_path):
     assert whole.read_text() == "whole"
 
 
-def test_the_toolkit_is_found_behind_a_wrapper_script(monkeypatch, tmp_path):
+@pytest.fixture
+def sources(cold, tmp_path):
+    (root := tmp_path / "a $ and spaces" / "csrc").mkdir(parents=True)
+    (root / "answer.h").write_text("constexpr int kAnswer = 1;\n")
+    (root / "bindings.cpp").write_text(
+        '#include "answer.h"\n'
+        'extern "C" __attribute__((visibility("default"))) int answer() { return kAnswer; }\n'
+    )
+    (root / "other.cpp").write_text("int other() { return 0; }\n")
+    (root / "kernel.cu").write_text("__global__ void kernel() {}\n")
+    return root
+
+
+def answer_of(built):
+    return ctypes.CDLL(built).answer()
+
+
+def test_an_edited_header_recompiles_only_what_includes_it(sources, tmp_path, monkeypatch):
+    def times():
+        return {path.name: path.stat().st_mtime_ns for path in tmp_path.glob("home/**/*.o")}
+
+    monkeypatch.setattr(cuda, "is_wanted", lambda: False)
+    assert answer_of(_build.build(sources)) == 1
+    before = times()
+    (sources / "answer.h").write_text("constexpr int kAnswer = 2;\n")
+    assert answer_of(_build.build(sources)) == 2
+    assert [name for name, time in times().items() if time != before[name]] == ["bindings.o"]
+
+
+def test_nodes_whose_locks_are_their_own_leave_each_others_builds_alone(tmp_path, monkeypatch):
+    monkeypatch.setattr(cache.fcntl, "flock", lambda *_: None)
+    started, finished = threading.Event(), threading.Event()
+
+    def slowly(draft):
+        with cache.borrow_folder(tmp_path / "objects") as folder:
+            (folder / "part").write_text("slow")
+            started.set()
+            assert finished.wait(60)
+            draft.write_text((folder / "part").read_text())
+        assert draft.read_text() == "slow"
+
+    def quickly(draft):
+        with cache.borrow_folder(tmp_path / "objects") as folder:
+            (folder / "part").write_text("quick")
+            draft.write_text("quick")
+
+    with ThreadPoolExecutor(1) as other_node:
+        slow = other_node.submit(cache.produce, tmp_path / "built", slowly)
+        assert started.wait(60)
+        cache.produce(tmp_path / "built", quickly)
+        finished.set()
+        assert slow.result().read_text() == "quick"
+
+
+def test_what_a_killed_build_left_is_removed_once_it_is_old(tmp_path):
+    for name in ("old", "recent"):
+        (tmp_path / f".scratch-{name}").mkdir()
+    os.utime(tmp_path / ".scratch-old", (0, 0))
+    cache.produce(tmp_path / "built", lambda draft: draft.touch())
+    assert [path.name for path in tmp_path.glob(".scratch-*")] == [".scratch-recent"]
+
+
+@pytest.fixture
+def broken_nvcc(monkeypatch, tmp_path):
+    """A wrapper script, far from its toolkit, that answers questions and compiles nothing."""
     for name in ("toolkit/include/cuda_runtime.h", "toolkit/lib64/libcudart.so.13", "bin/nvcc"):
         (tmp_path / name).parent.mkdir(parents=True)
         (tmp_path / name).touch(0o755)
-    replies = f"echo 'release 13.0, V13.0.88'; echo '#$ TOP={tmp_path}/toolkit'"
-    (tmp_path / "bin/nvcc").write_text(f"#!/bin/sh\n{replies}\n")
-    monkeypatch.setenv("PATH", str(tmp_path / "bin"))
+    (tmp_path / "bin/nvcc").write_text(f"""#!/bin/sh
+        case $1 in
+          -ccbin) echo tried >>{tmp_path}/attempts; echo unsupported GNU version; exit 1 ;;
+          *) echo 'release 13.0, V13.0.88 sm_90'; echo '#$ TOP={tmp_path}/toolkit' ;;
+        esac""")
+    monkeypatch.setenv("PATH", f"{tmp_path / 'bin'}:{os.environ['PATH']}")
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "9.0")
     monkeypatch.delenv("CUDA_HOME", raising=False)
     monkeypatch.delenv("CUDA_PATH", raising=False)
     monkeypatch.setattr(torch.version, "cuda", "13.0")
+
+
+def test_the_toolkit_is_found_behind_a_wrapper_script(broken_nvcc, tmp_path):
     assert cuda.find_toolkit().include == tmp_path / "toolkit/include"
+
+
+@pytest.mark.parametrize(
+    ("architecture", "error", "attempts"),
+    [("9.0", "unsupported GNU version", ["tried"]), ("3.5", "TORCH_CUDA_ARCH_LIST=3.5", [])],
+)
+def test_a_failing_nvcc_warns_once_and_aten_serves(
+    architecture, error, attempts, broken_nvcc, sources, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", architecture)
+    (tmp_path / "attempts").touch()
+    with pytest.warns(RuntimeWarning, match="so it uses ATen's") as caught:
+        built = _build.build(sources)
+    (note,) = built.parent.glob("*.log")
+    assert len(caught) == 1 and str(note) in str(caught[0].message) and error in note.read_text()
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert _build.build(sources) == built
+    assert built.name.startswith("cpu.") and answer_of(built) == 1
+    assert (tmp_path / "attempts").read_text().split() == attempts
+
+    monkeypatch.setenv("FLEXREDUCE_WERROR", "1")  # Or CI would pass with kernels that do not build.
+    with pytest.raises(BuildError, match=error):
+        _build.build(sources)
 
 
 def test_doctor_checks_a_round_on_every_rank():

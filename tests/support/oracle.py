@@ -2,6 +2,7 @@
 
 import copy
 import hashlib
+import inspect
 from types import SimpleNamespace
 
 import torch
@@ -11,6 +12,15 @@ from support.cases import Case, Net, batch, mse
 from support.ranks import run_ranks
 
 TINY_BUCKETS = {"bucket_cap_mb": 0.001}  # About two toy layers, so a model spans several buckets.
+
+
+def with_lazy_buckets(module, **options):
+    """Before torch 2.16 there is no such argument, and only a pickle can bring the option."""
+    if "lazy_bucket_allocation" in inspect.signature(FlexDDP).parameters:
+        return FlexDDP(module, lazy_bucket_allocation=True, **options)
+    model = FlexDDP(module, **options)
+    model._flex_options["lazy_bucket_allocation"] = True
+    return copy.copy(model)
 
 
 def cases_in(module):
@@ -93,11 +103,11 @@ def train(case, rank, world, steps=6, wrap=FlexDDP, tolerance=None):
     return digests, history
 
 
-def check_case(case, world=2, steps=6, prepare=None, tolerance=None, **options):
+def check_case(case, world=2, steps=6, prepare=None, tolerance=None, wrapper=FlexDDP, **options):
     """Trains in real ranks. Returns each rank's `Stats` after each step."""
 
     def wrap(module):
-        model = FlexDDP(module, **{**TINY_BUCKETS, **options})
+        model = wrapper(module, **{**TINY_BUCKETS, **options})
         if prepare:
             prepare(model)
         return model
@@ -118,13 +128,13 @@ def plain_step(model, raw, rank, step):
 class Subject:
     """A wrapped model and its unwrapped twin, for a test that drives the steps itself."""
 
-    def __init__(self, rank, world, build=Net, **options):
+    def __init__(self, rank, world, build=Net, wrapper=FlexDDP, **options):
         torch.set_default_dtype(torch.float64)
         torch.manual_seed(0)
         self.rank, self.ranks = rank, range(world)
         self.raw = build()
         self.twin = copy.deepcopy(self.raw)
-        self.model = FlexDDP(self.raw, **{**TINY_BUCKETS, **options})
+        self.model = wrapper(self.raw, **{**TINY_BUCKETS, **options})
 
     def run(self, step_of=plain_step, step=0):
         run_step(step_of, self.model, self.raw, self.rank, step)
@@ -138,11 +148,3 @@ class Subject:
             expected = self.expected(step_of, step)
             self.run(step_of, step)
             assert_gradients(self.raw, expected)
-
-
-def allocating_lazily(subject):
-    """Only torch 2.16 takes the argument, but a wrapper that was pickled there runs on any torch."""
-    subject.model._flex_options["lazy_bucket_allocation"] = True
-    subject.model = copy.deepcopy(subject.model)
-    subject.raw = subject.model.module
-    return subject

@@ -29,6 +29,7 @@ ACCEPTED = {
     "gradient_as_bucket_view": True,
     "skip_all_reduce_unused_params": True,
     "batched_grad_copy": True,
+    "lazy_bucket_allocation": True,
 }
 
 

@@ -9,7 +9,7 @@ import torch
 HERE = Path(__file__).parent
 
 
-@pytest.mark.skipif(not torch.__version__.startswith("2.13"), reason="the list is of torch 2.13")
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="the list has tests that came with 2.13")
 def test_torchs_own_behavioural_tests_pass():
     done = subprocess.run(
         [sys.executable, HERE / "upstream.py", "-v", "--only", f"@{HERE / 'behavioural.txt'}"],

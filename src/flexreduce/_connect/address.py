@@ -46,7 +46,7 @@ def _interface_address(name: str) -> str:
 
 
 def select_interfaces(choice: str, names: Iterable[str]) -> list[str]:
-    """As NCCL reads NCCL_SOCKET_IFNAME: a list of prefixes, with ^ to exclude and = for whole names."""
+    """`choice` is NCCL_SOCKET_IFNAME: prefixes, after ^ to exclude them, or = for whole names."""
     excludes, choice = choice.startswith("^"), choice.removeprefix("^")
     is_exact, choice = choice.startswith("="), choice.removeprefix("=")
     entries = tuple(entry.partition(":")[0] for entry in choice.split(",") if entry)
