@@ -60,7 +60,8 @@ class Attendance:
     def beat(self) -> None:
         # A FileStore drops an append that equals all that the key holds, so no two are alike.
         self._store.append(self._list_key, f"{self._rank}:{self._beats_since_verdict} ")
-        verdict = self._store.compare_set(self._verdict_key, "", self._encode(Missing())).decode()
+        known = self._encode(self.missing)  # It outlasts a key that a leaving rank has deleted.
+        verdict = self._store.compare_set(self._verdict_key, "", known).decode()
         self._beats_since_verdict += 1
         if verdict == self._verdict and self._beats_since_verdict >= _BEATS_TO_ANSWER:
             claim = self._encode(self.missing)
@@ -84,7 +85,7 @@ class Attendance:
         return Missing(len(absent), tuple(absent[:_MOST_NAMED]))
 
     def leave(self) -> None:
-        """Ranks that are still waiting begin again, and the last to leave leaves nothing behind."""
+        """Ranks that are still waiting make the keys again, so only the last to leave ends them."""
         self._store.delete_key(self._verdict_key)
         self._store.delete_key(self._list_key)
 

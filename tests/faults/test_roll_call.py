@@ -46,6 +46,9 @@ def test_every_waiting_rank_learns_who_is_missing(store):
     ranks = attend(store, 256, absent={0, 77, 255})
     take_beats(ranks, BEATS_BEFORE_THE_LOG)
     assert {rank.missing for rank in ranks} == {Missing(3, (0, 77, 255))}
+    ranks.pop().leave()  # As the first rank to time out does, a moment before the others.
+    take_beats(ranks, 1)
+    assert {rank.missing for rank in ranks} == {Missing(3, (0, 77, 255))}
 
 
 def test_the_answer_follows_ranks_that_stop_arrive_and_finish(store):

@@ -107,11 +107,6 @@ class Rig:
     def run(self, step_of, step):
         run_step(step_of, self.model, self.raw, self.rank, step)
 
-    def await_failed_round(self):
-        """The device's thread may be the one to end it, and a backward there comes after that."""
-        torch.ones((), device="sim:0", requires_grad=True).neg().backward()
-        self.model._check_reducer_finalized()
-
     def gradients(self):
         """Read on the current stream, as an optimizer would."""
         seen = copy.deepcopy(self.twin)

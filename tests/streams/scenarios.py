@@ -89,7 +89,6 @@ def failed_backward(rank, world):
     loss = rig.model(in_backward=late_then_failing)
     with pytest.raises((PeerBackwardError, torch.OutOfMemoryError)), on_stream(7):
         loss.backward()
-    rig.await_failed_round()
     rig.gradients()
     rig.check_order()
     rig.raw.zero_grad()
@@ -119,9 +118,33 @@ def failure_after_the_last_bucket(rank, world):
     rows.register_hook(unplanned_then_failing)
     with pytest.raises(torch.OutOfMemoryError):
         rig.model(range(DEPTH - 1), x=rows).backward()
-    rig.await_failed_round()
     assert rig.gradients().layers[-1].weight.grad is not None
     rig.check_order()
+
+
+def _read_on_a_side_stream_and_let_go(rig):
+    rig.check_steps(dense, 2)
+    for step in range(2):
+        rig.run(dense, step)
+        rig.sim.follow(7, 0)
+        outer = rig.sim.switch_to(7)  # Unlike `on_stream`, this is never joined again.
+        for parameter in rig.raw.parameters():
+            parameter.grad.sum()
+            rig.sim.record_stream(parameter.grad, 7)
+        rig.sim.switch_to(outer)
+        rig.raw.zero_grad()
+    rig.check_order()
+
+
+def recorded_gradient_whose_slot_is_reused(rank, world):
+    _read_on_a_side_stream_and_let_go(Rig(rank, world))
+
+
+def recorded_gradient_whose_bucket_is_freed(rank, world):
+    rig = Rig(rank, world)
+    rig.model._flex_options["lazy_bucket_allocation"] = True
+    rig.model._update_process_group(rig.model.process_group)
+    _read_on_a_side_stream_and_let_go(rig)
 
 
 def several_devices(rank, world):
@@ -142,5 +165,7 @@ ALL = [
     comm_hook,
     failure_after_the_last_bucket,
     failed_backward,
+    recorded_gradient_whose_slot_is_reused,
+    recorded_gradient_whose_bucket_is_freed,
     several_devices,
 ]

@@ -7,9 +7,8 @@ import sys
 
 from support.launch import ROOT, run
 
-WAIT = re.compile(
-    r"(streams_\.\w+|Streams::protect|work\.wait|future->waitAndThrow)\([^;{\n]*\)(?=;)"
-)
+CALLS = r"streams_\.\w+|Streams::(protect|follow_recorded)|lender->flat\(\)\.record_stream"
+WAIT = re.compile(rf"({CALLS}|work\.wait|future->waitAndThrow)\([^;{{\n]*\)(?=;)")
 
 
 def make_switchable(tree):
@@ -29,7 +28,7 @@ def test_removing_any_one_wait_fails_a_scenario(tmp_path):
     for folder in ("src", "csrc"):
         shutil.copytree(ROOT / folder, tmp_path / folder)
     sites = make_switchable(tmp_path)
-    assert len(sites) >= 11
+    assert len(sites) >= 13
     search_path = os.pathsep.join([str(tmp_path / "src"), str(ROOT / "tests")])
     output = run(sys.executable, __file__, "none", *sites, env={"PYTHONPATH": search_path})
     assert re.findall(r"^(\S+) is not missed$", output, re.MULTILINE) == ["none"], output

@@ -1,3 +1,4 @@
+import time
 from pathlib import Path
 
 import pytest
@@ -51,6 +52,8 @@ def test_buckets_take_no_memory_between_steps_or_during_forward(variant):
                 train_once(subject, step_that_calls(lambda: 1 / 0))
             subject.raw.zero_grad()
         subject.model(batch())
+        for _ in range(20):  # Gloo's thread lets go of a tensor a moment after its work is done.
+            time.sleep(0.1 * (resident_megabytes() - before > BALLAST_MB / 2))
         return resident_megabytes() - before
 
     for grown in run_ranks(body):

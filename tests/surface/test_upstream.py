@@ -1,10 +1,11 @@
-import os
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 import torch
+
+from support.launch import environment_with
 
 HERE = Path(__file__).parent
 
@@ -13,7 +14,7 @@ HERE = Path(__file__).parent
 def test_torchs_own_behavioural_tests_pass():
     done = subprocess.run(
         [sys.executable, HERE / "upstream.py", "-v", "--only", f"@{HERE / 'behavioural.txt'}"],
-        env={**os.environ, "DDP_CLASS": "flexreduce:FlexDDP"},
+        env=environment_with({"DDP_CLASS": "flexreduce:FlexDDP"}),
         capture_output=True,
         text=True,
     )
