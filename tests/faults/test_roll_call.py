@@ -70,7 +70,8 @@ def test_traffic_is_linear_in_the_ranks_and_steady_in_time():
         cost_per_rank_and_beat(*job) for job in [(32, 12), (256, 12), (256, 60)]
     )
     assert large_calls <= small_calls < 3
-    assert max(large_bytes, long_bytes) < 1.2 * small_bytes < 300
+    # Numbers get more digits, but a cost that grew with the ranks would be eight times as great.
+    assert max(large_bytes, long_bytes) < 1.5 * small_bytes < 300
 
 
 def test_the_store_holds_a_bounded_amount_and_nothing_afterwards():
