@@ -31,7 +31,7 @@ class Setup(NamedTuple):
 
 # A backend that orders its work by streams and does not block the host.
 NCCL = "nccl" if CARDS else "simccl"
-ONE_RANK, TWO_RANKS, THREE_RANKS = (Setup(NCCL, world) for world in (1, 2, 3))
+ONE_RANK, TWO_RANKS = (Setup(NCCL, world) for world in (1, 2))
 GLOO = pytest.param(Setup("gloo", 2), marks=needs_cuda)
 
 

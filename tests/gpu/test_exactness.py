@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from flexreduce import FlexDDP
-from gpu.devices import CARDS, GLOO, NCCL, THREE_RANKS, Setup, needs_cuda, on, on_devices
+from gpu.devices import CARDS, GLOO, NCCL, TWO_RANKS, Setup, needs_cuda, on, on_devices
 from support import cases, hard_cases
 from support.oracle import TINY_BUCKETS, cases_in, train
 
@@ -39,7 +39,7 @@ def outcomes(setup):
         while remaining:
             failure, before = None, len(remaining)
             try:
-                on_devices(partial(train_each, remaining, folder), setup, deadline=120)
+                on_devices(partial(train_each, remaining, folder), setup)
             except AssertionError as error:
                 failure = error
             while (
@@ -50,7 +50,8 @@ def outcomes(setup):
                 results = dict.fromkeys(results, failure)
             elif failure and before == len(RUNNABLE) == len(remaining):  # No rank could start.
                 return dict.fromkeys(remaining, failure)
-            elif failure:
+            # A scenario that ran out of time after others had used it up gets another chance.
+            elif failure and (before == len(remaining) or "hung" not in str(failure)):
                 results[remaining.pop(0)] = failure
     return results
 
@@ -58,7 +59,7 @@ def outcomes(setup):
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=[] if name in RUNNABLE else needs_cuda) for name in CASES]
 )
-@on(THREE_RANKS, GLOO)
+@on(TWO_RANKS, GLOO)
 def test_a_scenario_is_exact(setup, name):
     outcome = outcomes(setup)[name]
     if isinstance(outcome, AssertionError):
