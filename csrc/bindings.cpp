@@ -79,10 +79,10 @@ auto signatures_of(Reducer& reducer) {
   return signatures;
 }
 
-void set_comm_hook(Reducer& reducer, py::object state, py::object hook) {
+void use_comm_hook(Reducer& reducer, py::object state, py::object hook) {
   auto wrapped = std::make_unique<c10d::PythonCommHook>(std::move(state), std::move(hook));
   const Exclusive exclusive(reducer);
-  reducer.set_comm_hook(std::move(wrapped));
+  reducer.use_comm_hook(std::move(wrapped));
 }
 
 }  // namespace
@@ -95,9 +95,9 @@ PYBIND11_MODULE(_C, module) {
       .def("connect_sockets", locked(&Reducer::connect_sockets))
       .def("connect_through_group", locked(&Reducer::connect_through_group))
       .def("note_one_host", locked(&Reducer::note_one_host))
-      .def("map_shared_memory", locked(&Reducer::map_shared_memory))
-      .def("choose_shared_memory", locked(&Reducer::choose_shared_memory))
-      .def("set_comm_hook", &set_comm_hook)
+      .def("use_shared_memory", locked(&Reducer::use_shared_memory))
+      .def("use_process_group", locked(&Reducer::use_process_group))
+      .def("use_comm_hook", &use_comm_hook)
       .def("watch_groups", locked(&Reducer::watch_groups))
       .def("promise_equal_graphs", locked(&Reducer::promise_equal_graphs))
       .def("set_divisor", locked(&Reducer::set_divisor))

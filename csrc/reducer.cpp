@@ -1,7 +1,7 @@
 #include "reducer.h"
 
-#include "transport/group_channel.h"
-#include "transport/interrupt.h"
+#include "host/group_channel.h"
+#include "host/interrupt.h"
 
 namespace flexreduce {
 namespace {
@@ -24,9 +24,9 @@ Reducer::Reducer(const NamedTensors& parameters, const std::vector<int>& slotted
       options_(std::move(options)),
       owner_(std::move(owner)),
       registry_(parameters, options_.reduce_dtype),
-      route_(std::move(group), home, *this),
-      schedule_(registry_.items(), bits_of(slotted),
-                route_.policy(options_.bucket_bytes, registry_.is_all_on_cpu())),
+      group_(std::move(group), home, *this),
+      transport_(make_process_group_transport(group_)),
+      schedule_(registry_.items(), bits_of(slotted), policy()),
       buffers_(registry_, schedule_),
       divisor_(team_.size()) {}
 
@@ -82,11 +82,11 @@ void Reducer::break_down(const std::string& reason) noexcept {
 void Reducer::give_up(const std::string& reason) noexcept {
   if (breakdown_) return;
   break_down(reason);
-  route_.group.abort();
+  group_.abort();
 }
 
 bool Reducer::allocates_lazily() const {
-  return options_.lazy_bucket_allocation && !route_.shared;  // Peers keep shared buckets mapped.
+  return options_.lazy_bucket_allocation && transport_->abilities().allows_freeing_buckets;
 }
 
 void Reducer::end_round() {
@@ -109,35 +109,36 @@ void Reducer::connect_sockets(const std::vector<int>& outgoing, const std::vecto
   channel_ = std::move(sockets);
 }
 
-void Reducer::connect_through_group() {
-  channel_ = std::make_unique<GroupChannel>(team_, route_.group);
-}
+void Reducer::connect_through_group() { channel_ = std::make_unique<GroupChannel>(team_, group_); }
 
 void Reducer::note_one_host() {
-  route_.is_one_host = true;
+  is_one_host_ = true;
   apply_policy();
 }
 
-void Reducer::map_shared_memory(int descriptor) {
-  route_.shared =
-      std::make_unique<SharedSum>(descriptor, team_.rank, team_.size(), static_cast<Vigil&>(*this));
-}
-
-void Reducer::choose_shared_memory(bool is_used) {
-  if (!is_used || route_.hook) route_.shared.reset();
+void Reducer::use_transport(std::unique_ptr<Transport> transport) {
+  transport_ = std::move(transport);
+  if (!transport_->abilities().allows_repair) distrust_ties();
   apply_policy();
 }
 
-void Reducer::set_comm_hook(std::unique_ptr<c10d::CommHookInterface> hook) {
-  TORCH_CHECK(!route_.hook, "register_comm_hook can only be called once.");
+void Reducer::use_process_group() { use_transport(make_process_group_transport(group_)); }
+
+void Reducer::use_shared_memory(int descriptor) {
+  use_transport(make_shared_memory_transport(descriptor, group_, *this));
+}
+
+void Reducer::use_comm_hook(std::unique_ptr<c10d::CommHookInterface> hook) {
   TORCH_CHECK(!open_, "register_comm_hook cannot be called during backward.");
-  route_.hook = std::move(hook);
-  distrust_ties();  // A hook cannot be run again for a late gradient.
-  choose_shared_memory(false);
+  use_transport(make_comm_hook_transport(std::move(hook), group_));
+}
+
+Policy Reducer::policy() const {
+  return transport_->policy({options_.bucket_bytes, registry_.is_all_on_cpu(), is_one_host_});
 }
 
 void Reducer::apply_policy() {
-  schedule_.set_policy(route_.policy(options_.bucket_bytes, registry_.is_all_on_cpu()));
+  schedule_.set_policy(policy());
   buffers_.follow_layout();
 }
 
@@ -166,7 +167,7 @@ void Reducer::meet() {
 
 void Reducer::begin_forward() {
   if (channel_ && !open_ && !breakdown_ && !allocates_lazily() && at::GradMode::is_enabled()) {
-    buffers_.reserve(route_.shared.get());
+    buffers_.reserve(*transport_);
   }
   begin_watching_forward();
 }
@@ -218,8 +219,8 @@ void Reducer::run_round(bool as_shadow) {
 void Reducer::open_round(Opening opening) {
   finish_failed_round();
   communicate([&] {
-    open_.emplace(Shipment::Context{registry_, schedule_, buffers_, route_, channel_,
-                                    options_.keeps_gradients_apart},
+    open_.emplace(Shipment::Context{registry_, schedule_, buffers_, group_, foreign_, transport_,
+                                    channel_, options_.keeps_gradients_apart},
                   schedule_, divisor_, caller_streams_);
   });
   closing_streams_.reset();
@@ -245,7 +246,7 @@ const char* Reducer::reason_to_hold(Doubt doubt) const {
     return "other collectives run during backward (static_graph=True overlaps them, as long as "
            "all ranks run the same graph)";
   }
-  if (!route_.foreign.can_see()) {
+  if (!foreign_.can_see()) {
     return "this backend does not count its collectives (static_graph=True overlaps anyway)";
   }
   return nullptr;
@@ -292,13 +293,13 @@ void Reducer::settle(int id) {
 void Reducer::finish_round(std::optional<Fault> complaint) {
   RECORD_USER_SCOPE("flexreduce::close");
   communicate([&] {
-    if (!channel_) route_.foreign.as_ours([&] { owner_->connect(); });
+    if (!channel_) foreign_.as_ours([&] { owner_->connect(); });
     const uint8_t flags = open_->flags | (wants_buffers_ ? 0 : Summary::kKeepBuffers);
     const Outcome outcome = open_->round.close(*channel_, flags, std::move(complaint));
     record(outcome);
   });
-  if (std::exchange(is_close_awaited_, false)) owner_->notice("closed", "");
-  if (ledger_.rounds == options_.unused_rounds) owner_->notice("unused", "");
+  if (std::exchange(is_close_awaited_, false)) owner_->round_closed();
+  if (ledger_.rounds == options_.unused_rounds) owner_->warn_unused_parameters();
 }
 
 void Reducer::record(const Outcome& outcome) {
@@ -309,15 +310,14 @@ void Reducer::record(const Outcome& outcome) {
   ledger_.add(outcome, schedule_.items(), measured);
   are_buffers_due_ = !outcome.merged.has(Summary::kKeepBuffers);
   set_repeats_enabled(!outcome.merged.has(Summary::kShadow));
-  const bool ran_out = open_->shipment.ran_out_of_shared_memory();
   if (std::exchange(is_capturing_, false)) buffers_.pin();
   end_round();
   closing_streams_ = Streams::of_caller(registry_.devices());
+  const bool is_full = transport_->has_run_out_of_memory();
   const bool left_the_cpu = outcome.merged.has(Summary::kStrangers) && !registry_.is_all_on_cpu();
-  const bool needs_cpu = route_.shared || schedule_.policy().sends_one_way;
-  if (needs_cpu && (ran_out || left_the_cpu)) choose_shared_memory(false);
+  if (is_full || (left_the_cpu && transport_->abilities().needs_cpu_tensors)) use_process_group();
   buffers_.follow_layout();
-  if (ran_out) owner_->notice("shared_memory_full", "");
+  if (is_full) owner_->warn_shared_memory_full();
 }
 
 Fault Reducer::own_failure() const {
@@ -331,7 +331,7 @@ void Reducer::fail_round() noexcept {
   if (!open_) return;
   // Peers may be waiting in one of the model's own collectives, which this rank will never issue.
   // Waiting for them here would hide the exception, so the round is left for the next forward.
-  if (!open_->round.has_launched() && (schedule_.has_seen_foreign() || route_.foreign.has_seen())) {
+  if (!open_->round.has_launched() && (schedule_.has_seen_foreign() || foreign_.has_seen())) {
     has_failed_round_ = true;
     return;
   }
@@ -355,12 +355,12 @@ void Reducer::finish_failed_round() {
   } catch (...) {
     if (breakdown_) throw;
   }
-  if (never_ended) owner_->notice("unfinished", "");
+  if (never_ended) owner_->warn_unfinished_backward();
 }
 
 void Reducer::bypassed(int id) {
   if (!std::exchange(should_warn_of_bypass_, false) || team_.size() == 1) return;
-  owner_->notice("bypass", registry_.all()[id].name);
+  owner_->warn_bypassed(registry_.all()[id].name);
 }
 
 void Reducer::refuse_moved(int id, const std::string& was) {

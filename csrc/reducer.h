@@ -1,12 +1,12 @@
-// Joins the parts: autograd's events drive a round, which moves gradients over a route.
+// Joins the parts: autograd's events drive a round, which moves gradients over a transport.
 #pragma once
 
 #include <thread>
 
 #include "autograd/observer.h"
 #include "gradients/shipment.h"
+#include "host/socket_channel.h"
 #include "schedule/ledger.h"
-#include "transport/socket_channel.h"
 
 namespace flexreduce {
 
@@ -21,7 +21,12 @@ class Owner {
   virtual std::optional<std::string> still_waiting(int64_t round, double seconds, int peer) = 0;
   // What is known of the ranks that the last wait was for.
   virtual std::string absentees(int64_t round) = 0;
-  virtual void notice(const std::string& event, const std::string& parameter) = 0;
+  // Only after `notice_next_close`.
+  virtual void round_closed() = 0;
+  virtual void warn_bypassed(const std::string& parameter) = 0;
+  virtual void warn_unfinished_backward() = 0;
+  virtual void warn_unused_parameters() = 0;
+  virtual void warn_shared_memory_full() = 0;
   [[noreturn]] virtual void raise(const Fault& fault) = 0;
 };
 
@@ -43,11 +48,11 @@ class Reducer final : public Observer, private Vigil {
   void connect_sockets(const std::vector<int>& outgoing, const std::vector<int>& incoming);
   void connect_through_group();
   void note_one_host();
-  void map_shared_memory(int descriptor);
-  // Every rank must say the same, after `map_shared_memory` if it is to be used.
-  void choose_shared_memory(bool is_used);
-  void set_comm_hook(std::unique_ptr<c10d::CommHookInterface> hook);
-  void watch_groups(const std::vector<GroupPtr>& groups) { route_.foreign.watch(groups); }
+  // Every rank must choose the same transport before its next bucket is launched.
+  void use_process_group();
+  void use_shared_memory(int descriptor);
+  void use_comm_hook(std::unique_ptr<c10d::CommHookInterface> hook);
+  void watch_groups(const std::vector<GroupPtr>& groups) { foreign_.watch(groups); }
   void promise_equal_graphs() { are_graphs_promised_equal_ = true; }
   void set_divisor(double divisor) { divisor_ = divisor; }
   void update_parameters(const NamedTensors& parameters);
@@ -78,7 +83,7 @@ class Reducer final : public Observer, private Vigil {
 
   Registry& registry() { return registry_; }
   const Ledger& ledger() const { return ledger_; }
-  const char* transport() const { return route_.name(); }
+  const char* transport() const { return transport_->name(); }
   const char* overlap_off() const { return overlap_off_; }
 
  private:
@@ -112,6 +117,8 @@ class Reducer final : public Observer, private Vigil {
   // Breaks down when the ranks are out of step, so that collectives in flight may never complete.
   void give_up(const std::string& reason) noexcept;
   bool allocates_lazily() const;
+  void use_transport(std::unique_ptr<Transport> transport);
+  Policy policy() const;
   void apply_policy();
   void track_parameters();
   Fault own_failure() const;
@@ -123,7 +130,10 @@ class Reducer final : public Observer, private Vigil {
   const Options options_;
   const std::unique_ptr<Owner> owner_;
   Registry registry_;
-  Route route_;
+  Group group_;
+  ForeignWatch foreign_;
+  std::unique_ptr<Transport> transport_;
+  bool is_one_host_ = false;
   Schedule schedule_;
   Buffers buffers_;
   Ledger ledger_;

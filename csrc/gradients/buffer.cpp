@@ -1,40 +1,12 @@
 #include "gradients/buffer.h"
 
-#include <ATen/ops/from_blob.h>
-#include <ATen/ops/zeros.h>
-#include <sys/mman.h>
-
 namespace flexreduce {
-namespace {
 
-// On a CPU a large bucket gets pages of its own, since an old layout's would be holes in the heap.
-at::Tensor zeros(int64_t count, const c10::TensorOptions& options) {
-  constexpr size_t kLargeBytes = 128 << 10;
-  const size_t bytes = count * options.dtype().itemsize();
-  void* pages = MAP_FAILED;
-  if (options.device().is_cpu() && bytes >= kLargeBytes) {
-    pages = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_POPULATE,
-                 -1, 0);
-  }
-  if (pages == MAP_FAILED) return at::zeros({count}, options);
-  return at::from_blob(pages, {count}, [bytes](void* start) { munmap(start, bytes); }, options);
-}
-
-}  // namespace
-
-Buffer::Buffer(const Bucket& bucket, c10::Device device, c10::ScalarType dtype, SharedSum* shared)
-    : element_bytes_(bucket.element_bytes), leases_(bucket.parameters.size()) {
-  const int64_t header = SharedSum::header_bytes(bucket.parameters.size());
-  if (shared) shared_block_ = shared->allocate(header + bucket.count * element_bytes_);
-  const auto options = c10::TensorOptions(dtype).device(device);
-  if (shared_block_) {
-    values_ = shared_block_.get() + header;
-    flat_ = at::from_blob(values_, {bucket.count}, [block = shared_block_](void*) {}, options);
-  } else {
-    flat_ = zeros(bucket.count, options);  // The padding travels, so it must hold no NaN.
-    values_ = static_cast<char*>(flat_.data_ptr());
-  }
-}
+Buffer::Buffer(const Bucket& bucket, at::Tensor flat)
+    : element_bytes_(bucket.element_bytes),
+      flat_(std::move(flat)),
+      values_(static_cast<char*>(flat_.storage().mutable_data())),
+      leases_(bucket.parameters.size()) {}
 
 bool Buffer::holds(const Slot& slot, const at::Tensor& gradient) const {
   return gradient.defined() && lender_of(gradient) == this &&

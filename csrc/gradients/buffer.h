@@ -6,7 +6,6 @@
 
 #include "gradients/parameter.h"
 #include "schedule/layout.h"
-#include "transport/shared_sum.h"
 
 namespace flexreduce {
 
@@ -14,12 +13,9 @@ namespace flexreduce {
 // tensor, view or numpy array still reads that slot, and lives for as long as one does.
 class Buffer : public std::enable_shared_from_this<Buffer> {
  public:
-  // In shared memory if `shared` is given and has room.
-  Buffer(const Bucket& bucket, c10::Device device, c10::ScalarType dtype, SharedSum* shared);
+  Buffer(const Bucket& bucket, at::Tensor flat);
 
   const at::Tensor& flat() const { return flat_; }
-  char* shared_block() const { return shared_block_.get(); }
-  char* values() const { return values_; }
   char* address(const Slot& slot) const { return values_ + slot.offset * element_bytes_; }
 
   bool is_leased(const Slot& slot) const { return leases_[slot.position].is_out; }
@@ -53,9 +49,8 @@ class Buffer : public std::enable_shared_from_this<Buffer> {
   static void end_lease(void* lease);
 
   const int element_bytes_;
-  std::shared_ptr<char> shared_block_;
-  at::Tensor flat_;
-  char* values_;
+  const at::Tensor flat_;
+  char* const values_;
   std::vector<Lease> leases_;
   std::mutex recorded_mutex_;
   std::vector<std::pair<const Lease*, c10::Stream>> recorded_;

@@ -8,15 +8,15 @@ void Buffers::follow_layout() {
   pairs_.assign(schedule_.layout().buckets().size(), {});
 }
 
-void Buffers::reserve(SharedSum* shared) {
+void Buffers::reserve(Transport& transport) {
   follow_layout();
-  allocate_missing(shared);
+  allocate_missing(transport);
   for (const Pair& pair : pairs_) {
     if (pair.current) pair.current->prepare_leases();
   }
 }
 
-void Buffers::allocate_missing(SharedSum* shared) {
+void Buffers::allocate_missing(Transport& transport) {
   const auto is_allocated = [](const Pair& pair) { return pair.current != nullptr; };
   if (std::all_of(pairs_.begin(), pairs_.end(), is_allocated)) return;
   for (Parameter& parameter : registry_.all()) {
@@ -24,7 +24,7 @@ void Buffers::allocate_missing(SharedSum* shared) {
     if (parameter.grad().defined() || !parameter.signature.describes(parameter.tensor)) return;
   }
   for (size_t bucket = 0; bucket < pairs_.size(); ++bucket) {
-    if (!pairs_[bucket].current) pairs_[bucket].current = allocate(bucket, shared);
+    if (!pairs_[bucket].current) pairs_[bucket].current = allocate(bucket, transport);
   }
 }
 
@@ -45,10 +45,11 @@ void Buffers::forget_recorded_streams() {
   }
 }
 
-std::shared_ptr<Buffer> Buffers::allocate(int bucket, SharedSum* shared) {
+std::shared_ptr<Buffer> Buffers::allocate(int bucket, Transport& transport) {
   const Bucket& shape = schedule_.layout().buckets()[bucket];
   const Signature& signature = registry_[shape.parameters.front()].signature;
-  return std::make_shared<Buffer>(shape, signature.device, registry_.wire_dtype(signature), shared);
+  const auto options = c10::TensorOptions(registry_.wire_dtype(signature)).device(signature.device);
+  return std::make_shared<Buffer>(shape, transport.allocate(shape, options));
 }
 
 std::vector<int> Buffers::held_in(const Buffer& buffer, const std::vector<Write>& writes) const {
@@ -60,7 +61,7 @@ std::vector<int> Buffers::held_in(const Buffer& buffer, const std::vector<Write>
   return held;
 }
 
-Buffer& Buffers::writable(int bucket, const std::vector<Write>& writes, SharedSum* shared) {
+Buffer& Buffers::writable(int bucket, const std::vector<Write>& writes, Transport& transport) {
   follow_layout();
   auto& [current, spare, released_current, released_spare] = pairs_[bucket];
   if (!current) {
@@ -74,7 +75,7 @@ Buffer& Buffers::writable(int bucket, const std::vector<Write>& writes, SharedSu
     for (int index : hoarded) registry_[index].is_hoarded = true;
     if (!hoarded.empty()) current = nullptr;
   }
-  if (!current) current = allocate(bucket, shared);
+  if (!current) current = allocate(bucket, transport);
   return *current;
 }
 

@@ -3,6 +3,7 @@
 #include "gradients/buffer.h"
 #include "gradients/registry.h"
 #include "schedule/schedule.h"
+#include "transport/transport.h"
 
 namespace flexreduce {
 
@@ -20,13 +21,13 @@ class Buffers {
 
   // A buffer in which these writes change no tensor but the gradients that they carry. If the user
   // still holds an old gradient in one of the slots, it is not the same buffer as last time.
-  Buffer& writable(int bucket, const std::vector<Write>& writes, SharedSum* shared);
+  Buffer& writable(int bucket, const std::vector<Write>& writes, Transport& transport);
   Buffer& operator[](int bucket) { return *pairs_[bucket].current; }
 
   // Lets go of an outdated layout's buffers. They live on for as long as gradients are in them.
   void follow_layout();
   // Allocates before the activations do, so that running out of memory is recoverable.
-  void reserve(SharedSum* shared);
+  void reserve(Transport& transport);
   // Keeps today's buffers for good: a captured CUDA graph writes to them on every replay.
   void pin();
   // Each buffer now lives only for as long as a gradient is in it, and is used again if it does.
@@ -41,8 +42,8 @@ class Buffers {
     std::weak_ptr<Buffer> released_spare;
   };
 
-  void allocate_missing(SharedSum* shared);
-  std::shared_ptr<Buffer> allocate(int bucket, SharedSum* shared);
+  void allocate_missing(Transport& transport);
+  std::shared_ptr<Buffer> allocate(int bucket, Transport& transport);
   std::vector<int> held_in(const Buffer& buffer, const std::vector<Write>& writes) const;
 
   Registry& registry_;

@@ -4,7 +4,8 @@
 #include "gradients/buffers.h"
 #include "gradients/streams.h"
 #include "schedule/round.h"
-#include "transport/route.h"
+#include "transport/foreign_watch.h"
+#include "transport/transport.h"
 
 namespace flexreduce {
 
@@ -14,9 +15,12 @@ class Shipment final : public Cargo {
     Registry& registry;
     const Schedule& schedule;
     Buffers& buffers;
-    Route& route;
-    const std::unique_ptr<Channel>& channel;  // Null until the first close, at the latest.
-    bool keeps_gradients_apart;               // `.grad` never points into a bucket.
+    Group& group;
+    ForeignWatch& foreign;
+    // A copy of a wrapper connects in its first round, and that replaces both of these.
+    const std::unique_ptr<Transport>& transport;
+    const std::unique_ptr<Channel>& channel;
+    bool keeps_gradients_apart;  // `.grad` never points into a bucket.
   };
 
   Shipment(Context context, double divisor, std::vector<c10::Stream> caller_streams);
@@ -33,14 +37,13 @@ class Shipment final : public Cargo {
   void drop_sent();
 
   int64_t sparse_bytes() const { return sparse_bytes_; }
-  bool ran_out_of_shared_memory() const { return ran_out_of_shared_memory_; }
 
   Bits holding() override;
-  bool has_met_foreign() override { return route_.foreign.has_seen(); }
+  bool has_met_foreign() override { return foreign_.has_seen(); }
   void stow(int bucket) override;
   void launch(int bucket, const Plan& plan) override;
   std::optional<std::string> account(Summary& summary) override;
-  void drain() override;
+  void drain() override { transport_->do_own_share(); }
   void publish(const Bits& sent) override;
   std::vector<Item> enrol_strangers() override;
   void repair(const Bits& dense, const Bits& sparse) override;
@@ -63,19 +66,12 @@ class Shipment final : public Cargo {
     at::Tensor rest;  // What `.grad` holds beyond `sent`, as of the close.
   };
   struct Packing;
-  struct HookCall {
-    FuturePtr future;
-    at::Tensor flat;
-  };
 
   const Layout& layout() const { return schedule_.layout(); }
   at::Tensor sendable(Parameter& parameter) const;
   bool can_live_in_slot(const Parameter& parameter, const at::Tensor& gradient) const;
   Packing prepare(int bucket, const std::vector<Write>& writes);
   void settle_in_slot(Buffer& buffer, const Write& write);
-  void send_by_group(int bucket, const Plan& plan, const Packing& packing);
-  void send_by_hook(int bucket, const Packing& packing);
-  void send_shared(int bucket, Packing& packing);
   void finish_sending();
   void publish_bucket(int bucket, const Bits& sent);
   void repair_dense(const std::vector<int>& indices);
@@ -84,18 +80,17 @@ class Shipment final : public Cargo {
   Registry& registry_;
   const Schedule& schedule_;
   Buffers& buffers_;
-  Route& route_;
+  const std::unique_ptr<Transport>& transport_;
+  Group& group_;
+  ForeignWatch& foreign_;
   const std::unique_ptr<Channel>& channel_;
   const bool keeps_gradients_apart_;
   const double scale_;
   Streams streams_;
   std::vector<Entry> entries_;       // By index.
   std::vector<at::Tensor> written_;  // The buckets on accelerators that this round has packed.
-  std::vector<HookCall> hook_calls_;
-  std::vector<SharedSum::Offer> declined_;
   bool is_shadow_ = false;
   bool has_stowed_ = false;
-  bool ran_out_of_shared_memory_ = false;
   int64_t sparse_bytes_ = 0;
 };
 

@@ -74,7 +74,8 @@ std::optional<std::string> Shipment::account(Summary& summary) {
     entry.rest = gradient;
     Streams::protect(gradient);  // The repair reads it on this stream, and then frees it.
     (gradient.is_sparse() ? summary.sparse : summary.leftover).set(index);
-    if (route_.hook && !gradient.is_sparse() && layout().slotted()[index]) {
+    if (!transport_->abilities().allows_repair && !gradient.is_sparse() &&
+        layout().slotted()[index]) {
       complain(parameter,
                " arrived after its bucket had gone to the comm hook, which can run only once per "
                "step. Run the inner backward that makes it from a torch.autograd.Function, or "
@@ -145,9 +146,9 @@ void Shipment::repair(const Bits& dense, const Bits& sparse) {
     const Signature& signature = parameter.signature;
     check_can_receive(parameter);
     const at::Tensor mine = std::move(entries_[index].rest);
-    const at::Tensor mean = sum_sparse(mine, scale_, signature.sizes,
-                                       c10::TensorOptions(signature.dtype).device(signature.device),
-                                       *channel_, route_.group);
+    const at::Tensor mean =
+        sum_sparse(mine, scale_, signature.sizes,
+                   c10::TensorOptions(signature.dtype).device(signature.device), *channel_, group_);
     sparse_bytes_ += mean._values().nbytes() + mean._indices().nbytes();
     if (!is_shadow_) parameter.grad() = mean;
   });
@@ -174,8 +175,8 @@ void Shipment::repair_dense(const std::vector<int>& indices) {
   }
   pack(first.device, first.real_dtype(), flat.scalar_type(), scale_, spans);
   sources.clear();
-  if (count > 0) route_.group.start_sum(flat);
-  route_.group.finish_sums();
+  if (count > 0) group_.start_sum(flat);
+  group_.finish_sums();
   if (is_shadow_) return;
 
   Delivery delivery(flat);

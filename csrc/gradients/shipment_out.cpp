@@ -7,9 +7,6 @@
 namespace flexreduce {
 
 struct Shipment::Packing {
-  void run(double scale) const { pack(buffer.flat().device(), from, to(), scale, spans); }
-  c10::ScalarType to() const { return buffer.flat().scalar_type(); }
-
   Buffer& buffer;
   c10::ScalarType from;
   std::vector<Span> spans;
@@ -20,14 +17,16 @@ Shipment::Shipment(Context context, double divisor, std::vector<c10::Stream> cal
     : registry_(context.registry),
       schedule_(context.schedule),
       buffers_(context.buffers),
-      route_(context.route),
+      transport_(context.transport),
+      group_(context.group),
+      foreign_(context.foreign),
       channel_(context.channel),
       keeps_gradients_apart_(context.keeps_gradients_apart),
       scale_(1 / divisor),
       streams_(std::move(caller_streams)),
       entries_(registry_.size()) {
   registry_.check_signatures();
-  route_.foreign.restart();
+  foreign_.restart();
 }
 
 void Shipment::before_accumulating(Parameter& parameter) {
@@ -72,8 +71,7 @@ Shipment::Packing Shipment::prepare(int bucket, const std::vector<Write>& writes
   const Signature& first = registry_[writes.front().index].signature;
   // The pack follows the gradients' producers, and the optimizer's last read of the bucket.
   streams_.join(first.device);
-  Packing packing{
-      buffers_.writable(bucket, writes, route_.shared.get()), first.real_dtype(), {}, {}};
+  Packing packing{buffers_.writable(bucket, writes, *transport_), first.real_dtype(), {}, {}};
   if (!first.device.is_cpu()) {
     Streams::follow_recorded(packing.buffer);
     written_.push_back(packing.buffer.flat());
@@ -122,7 +120,8 @@ void Shipment::stow(int bucket) {
   }
   if (writes.empty()) return;
   const Packing packing = prepare(bucket, writes);
-  packing.run(1);
+  const at::Tensor& flat = packing.buffer.flat();
+  pack(flat.device(), packing.from, flat.scalar_type(), 1, packing.spans);
   for (const Write& write : writes) settle_in_slot(packing.buffer, write);
   has_stowed_ = true;
 }
@@ -131,23 +130,20 @@ void Shipment::launch(int bucket, const Plan& plan) {
   std::vector<Write> writes;
   writes.reserve(layout().buckets()[bucket].parameters.size());
   for (int index : layout().buckets()[bucket].parameters) {
-    if (!plan.slots[index]) continue;
-    // A gradient that nobody foresaw, in a slot that the peer alone fills, is left for the repair.
-    const bool is_only_received = plan.received_by(channel_->team.rank)[index];
-    writes.push_back({index, is_only_received ? at::Tensor() : sendable(registry_[index])});
+    if (plan[index]) writes.push_back({index, sendable(registry_[index])});
   }
   if (writes.empty()) return;
 
   RECORD_USER_SCOPE("flexreduce::launch");
   const at::NoGradGuard no_grad;
   Packing packing = prepare(bucket, writes);
-  if (route_.hook) {
-    send_by_hook(bucket, packing);
-  } else if (route_.shared) {
-    send_shared(bucket, packing);
-  } else {
-    send_by_group(bucket, plan, packing);
-  }
+  const auto member = [this](int index) {
+    return BucketMember{registry_[index].tensor, registry_[index].signature.real_sizes};
+  };
+  foreign_.as_ours([&] {
+    transport_->start({bucket, layout(), plan, packing.buffer.flat(), packing.from,
+                       std::move(packing.spans), scale_, member});
+  });
   for (const Write& write : writes) {
     if (!write.gradient.defined()) continue;
     settle_in_slot(packing.buffer, write);
@@ -159,71 +155,12 @@ void Shipment::launch(int bucket, const Plan& plan) {
   }
 }
 
-void Shipment::send_by_group(int bucket, const Plan& plan, const Packing& packing) {
-  packing.run(scale_);  // Dividing first keeps a half-precision sum in range.
-  const at::Tensor& flat = packing.buffer.flat();
-  route_.foreign.as_ours([&] {
-    for (const Run& run : layout().runs(bucket, plan.slots - plan.one_way[0] - plan.one_way[1])) {
-      route_.group.start_sum(flat.narrow(0, run.offset, run.count));
-    }
-    for (int sender : {0, 1}) {
-      for (const Run& run : layout().runs(bucket, plan.one_way[sender])) {
-        route_.group.start_one_way(flat.narrow(0, run.offset, run.count), sender, bucket);
-      }
-    }
-  });
-}
-
-void Shipment::send_by_hook(int bucket, const Packing& packing) {
-  packing.run(1);  // The hook divides.
-  std::vector<size_t> offsets, lengths;
-  std::vector<c10::IntArrayRef> sizes;
-  std::vector<at::Tensor> parameters;
-  for (int index : layout().buckets()[bucket].parameters) {
-    offsets.push_back(layout().slot(index).offset);
-    lengths.push_back(layout().slot(index).count);
-    sizes.emplace_back(registry_[index].signature.real_sizes);
-    parameters.push_back(registry_[index].tensor);
-  }
-  const at::Tensor& flat = packing.buffer.flat();
-  c10d::GradBucket grad_bucket(bucket, layout().buckets().size(), flat, offsets, lengths, sizes,
-                               parameters, std::nullopt);
-  route_.foreign.as_ours([&] { hook_calls_.push_back({route_.hook->runHook(grad_bucket), flat}); });
-}
-
-void Shipment::send_shared(int bucket, Packing& packing) {
-  double weight = scale_;
-  if (packing.from != packing.to()) {
-    packing.run(std::exchange(weight, 1));
-    for (Span& span : packing.spans) span.source = span.source ? span.target : nullptr;
-  }
-  const Buffer& buffer = packing.buffer;
-  route_.shared->post({bucket, buffer.shared_block(), buffer.values(), packing.to(),
-                       buffer.flat().numel(), weight, std::move(packing.spans)});
-}
-
-void Shipment::drain() {
-  if (route_.shared) declined_ = route_.shared->drain();
-}
-
 void Shipment::finish_sending() {
-  for (const SharedSum::Offer& offer : declined_) {
-    pack(c10::kCPU, offer.dtype, offer.dtype, offer.weight, offer.slots);
-    route_.group.start_sum(buffers_[offer.bucket].flat());
-    ran_out_of_shared_memory_ = true;
-  }
   // The caller's stream follows the late gradients and the packs, then the collectives.
   streams_.join_all();
-  route_.group.finish_sums();
   // A bucket may have been allocated on another stream, and a new layout frees it.
   for (const at::Tensor& flat : written_) Streams::protect(flat);
-  for (const auto& [future, flat] : hook_calls_) {
-    route_.group.await(future);
-    const at::Tensor result = route_.hook->parseHookResult(future->value());
-    TORCH_CHECK(result.numel() == flat.numel(), "the comm hook returned ", result.numel(),
-                " elements for a bucket of ", flat.numel());
-    if (result.const_data_ptr() != flat.const_data_ptr()) flat.copy_(result.reshape({-1}));
-  }
+  transport_->finish();
 }
 
 }  // namespace flexreduce

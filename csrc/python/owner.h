@@ -25,9 +25,13 @@ class PythonOwner final : public Owner {
 
   std::string absentees(int64_t round) override { return call<std::string>("absentees", round); }
 
-  void notice(const std::string& event, const std::string& parameter) override {
-    call<void>("notice", event, parameter);
+  void round_closed() override { call<void>("round_closed"); }
+  void warn_bypassed(const std::string& parameter) override {
+    call<void>("warn_bypassed", parameter);
   }
+  void warn_unfinished_backward() override { call<void>("warn_unfinished_backward"); }
+  void warn_unused_parameters() override { call<void>("warn_unused_parameters"); }
+  void warn_shared_memory_full() override { call<void>("warn_shared_memory_full"); }
 
   void raise(const Fault& fault) override {
     call<void>("raise_fault", static_cast<char>(fault.kind), fault.what());

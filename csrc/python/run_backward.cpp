@@ -4,7 +4,7 @@
 
 #include "autograd/engine.h"
 #include "autograd/task_end.h"
-#include "transport/interrupt.h"
+#include "host/interrupt.h"
 
 namespace flexreduce {
 

@@ -31,7 +31,7 @@ void Round::open(const std::vector<int>& awaited, Pace pace, bool foreign_is_saf
 }
 
 void Round::ask_for(const Bits& wanted) {
-  channel_->start(Topic::kPlan, schedule_.ask_for(wanted, channel_->team.rank));
+  channel_->start(Topic::kPlan, wanted.bytes());
   is_agreeing_ = true;
 }
 
@@ -61,27 +61,8 @@ void Round::settle(int parameter) {
 
 void Round::launch_settled() {
   while (next_bucket_ < static_cast<int>(unsettled_.size()) && unsettled_[next_bucket_] == 0) {
-    if (next_bucket_ == 0) launch_receipts();
-    if (!launched_ahead_[next_bucket_]) cargo_.launch(next_bucket_, agreed_plan());
+    cargo_.launch(next_bucket_, agreed_plan());
     ++next_bucket_;
-  }
-}
-
-// A bucket that this rank only receives holds no collective, so it need not keep its turn. In its
-// turn, word that this rank is ready for it would queue behind all that this rank sends.
-void Round::launch_receipts() {
-  const Plan& plan = agreed_plan();
-  const Bits& received = plan.received_by(channel_->team.rank);
-  if (!received.any()) return;
-  const auto needs_turn = [&](int parameter) {
-    return plan.slots[parameter] != received[parameter];
-  };
-  for (size_t bucket = 0; bucket < unsettled_.size(); ++bucket) {
-    const std::vector<int>& parameters = schedule_.layout().buckets()[bucket].parameters;
-    if (unsettled_[bucket] || std::any_of(parameters.begin(), parameters.end(), needs_turn))
-      continue;
-    cargo_.launch(static_cast<int>(bucket), plan);
-    launched_ahead_.set(bucket);
   }
 }
 
@@ -90,7 +71,7 @@ const Plan& Round::agreed_plan() {
   if (!plan_) {
     if (!is_agreeing_) ask_for(cargo_.holding());
     is_agreeing_ = false;
-    plan_ = schedule_.plan_from(channel_->finish());
+    plan_ = schedule_.plan_for(Bits(channel_->finish()));
   }
   return *plan_;
 }
@@ -145,14 +126,14 @@ Outcome Round::close(Channel& channel, uint8_t flags, std::optional<Fault> compl
   if (outcome.repaired.any() || merged.sparse.any()) {
     cargo_.repair(outcome.repaired, merged.sparse - dense);
   }
-  schedule_.learn(merged, *plan_, dense, mine.has(Summary::kReorder), channel);
+  schedule_.learn(merged, dense, mine.has(Summary::kReorder), channel);
   return outcome;
 }
 
 void Round::count_traffic(Outcome& outcome, int first_bucket_at_close) const {
   const Layout& layout = schedule_.layout();
   outcome.slotted = layout.slotted();
-  outcome.travelled = schedule_.policy().skips_missing ? outcome.merged.sent : plan_->slots;
+  outcome.travelled = schedule_.policy().skips_missing ? outcome.merged.sent : *plan_;
   outcome.marks = arrivals_;
   const auto travelled = [&outcome](int parameter) { return outcome.travelled[parameter]; };
   for (int bucket = 0; bucket < static_cast<int>(layout.buckets().size()); ++bucket) {

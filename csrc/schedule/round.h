@@ -75,7 +75,6 @@ class Round {
 
  private:
   void launch_settled();
-  void launch_receipts();
   void ask_for(const Bits& wanted);
   const Plan& agreed_plan();
   std::vector<int> last_arrivals() const;
@@ -90,7 +89,6 @@ class Round {
   bool foreign_is_safe_ = false;
   std::vector<int> unsettled_;  // By bucket.
   int next_bucket_ = 0;
-  Bits launched_ahead_;
   std::optional<Plan> plan_;
   bool is_agreeing_ = false;
   std::vector<int> arrivals_;

@@ -46,29 +46,13 @@ void Schedule::set_items(std::vector<Item> items) {
 }
 
 std::optional<Plan> Schedule::standing_plan() const {
-  if (policy_.skips_missing || policy_.is_fixed) return Plan{layout_.slotted(), {}};
+  if (policy_.skips_missing || policy_.is_fixed) return layout_.slotted();
   if (equal_rounds_ >= equal_rounds_needed_) return plan_for(last_dense_);
   return std::nullopt;
 }
 
 Plan Schedule::plan_for(const Bits& wanted) const {
-  return {layout_.bridge(wanted, policy_.sizes.capacities.back() / kBucketsPerGap), {}};
-}
-
-Bytes Schedule::ask_for(const Bits& wanted, int rank) const {
-  if (!policy_.sends_one_way) return wanted.bytes();
-  Bits by_rank;
-  wanted.for_each([&](int parameter) { by_rank.set(2 * parameter + rank); });
-  return by_rank.bytes();
-}
-
-Plan Schedule::plan_from(const Bytes& merged) const {
-  if (!policy_.sends_one_way) return plan_for(Bits(merged));
-  Bits wanted[2];
-  Bits(merged).for_each([&](int bit) { wanted[bit % 2].set(bit / 2); });
-  Plan plan = plan_for(wanted[0] | wanted[1]);
-  plan.one_way = {wanted[0] - wanted[1], wanted[1] - wanted[0]};
-  return plan;
+  return layout_.bridge(wanted, policy_.sizes.capacities.back() / kBucketsPerGap);
 }
 
 bool Schedule::observe_arrivals(const std::vector<int>& arrivals) {
@@ -83,13 +67,12 @@ bool Schedule::observe_arrivals(const std::vector<int>& arrivals) {
   return layout_.delay(arrivals) - proposed.delay(arrivals) >= kWorthwhileDelay;
 }
 
-void Schedule::learn(const Summary& merged, const Plan& plan, const Bits& dense,
-                     bool proposed_order, Channel& channel) {
+void Schedule::learn(const Summary& merged, const Bits& dense, bool proposed_order,
+                     Channel& channel) {
   has_seen_foreign_ |= merged.has(Summary::kForeign);
   graphs_have_differed_ |= merged.graphs_differ();
 
-  // A standing plan does not know who has what.
-  if (dense == last_dense_ && !(plan.one_way[0] | plan.one_way[1]).any()) {
+  if (dense == last_dense_) {
     equal_rounds_ = std::min(equal_rounds_ + 1, kMostEqualRoundsNeeded);
   } else {
     if (equal_rounds_ >= equal_rounds_needed_) {  // A standing plan was wrong: trust less.

@@ -2,7 +2,6 @@
 // proposal, it changes on merged messages alone, so it is the same on every rank.
 #pragma once
 
-#include <array>
 #include <optional>
 
 #include "schedule/arrival_order.h"
@@ -18,16 +17,10 @@ struct Policy {
   bool skips_missing = false;
   // Buckets go whole, and after the first round are only ever added: comm hooks keep state by them.
   bool is_fixed = false;
-  // There are two ranks, and a gradient that only one of them has is sent to the other, not summed.
-  bool sends_one_way = false;
 };
 
-struct Plan {
-  const Bits& received_by(int rank) const { return one_way[rank == 0]; }
-
-  Bits slots;                   // Those that travel.
-  std::array<Bits, 2> one_way;  // Those of them that go one way, by the rank that sends them.
-};
+// The slots that travel in a round.
+using Plan = Bits;
 
 class Schedule {
  public:
@@ -48,18 +41,15 @@ class Schedule {
 
   // The plan, if it is known without asking the other ranks.
   std::optional<Plan> standing_plan() const;
-  // A rank's message for agreeing on a plan, and the plan that follows from all ranks' messages.
-  Bytes ask_for(const Bits& wanted, int rank) const;
-  Plan plan_from(const Bytes& merged) const;
+  // The plan that sends at least these slots.
+  Plan plan_for(const Bits& wanted) const;
 
   // Takes in this rank's arrivals, and says whether to ask for a new layout.
   bool observe_arrivals(const std::vector<int>& arrivals);
   // Takes in a round that succeeded. `dense` is every dense gradient that any rank had.
-  void learn(const Summary& merged, const Plan& plan, const Bits& dense, bool proposed_order,
-             Channel& channel);
+  void learn(const Summary& merged, const Bits& dense, bool proposed_order, Channel& channel);
 
  private:
-  Plan plan_for(const Bits& wanted) const;
   Layout lay_out(const std::vector<int>& order, const Bits& slotted) const;
   void adopt(Layout layout);
 

@@ -26,6 +26,9 @@ class Arena : public std::enable_shared_from_this<Arena> {
   void prefault(char* start, int64_t bytes) const;
 
   char* at(int64_t offset) const { return base_ + offset; }
+  bool contains(const char* address) const {
+    return base_ <= address && address < base_ + total_bytes_;
+  }
   int64_t offset_of(const char* address) const { return address - base_; }
   char* region(int rank) const { return base_ + rank * region_bytes_; }
 

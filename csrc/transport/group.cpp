@@ -1,7 +1,6 @@
 #include "transport/group.h"
 
 #include <ATen/ops/empty.h>
-#include <ATen/ops/zeros.h>
 
 #include <condition_variable>
 #include <mutex>
@@ -37,27 +36,12 @@ bool Group::uses_gloo_for(c10::DeviceType type) const {
   return has_backend_for(type) && group_->getBackend(type)->getBackendName() == "gloo";
 }
 
-void Group::start_one_way(const at::Tensor& tensor, int sender, int lane) {
-  const int tag = 0x666c6578 + lane;  // Apart from the user's own sends.
-  std::vector<at::Tensor> tensors{tensor};
-  try {
-    transfers_.push_back(sender == group_->getRank() ? group_->send(tensors, 1 - sender, tag)
-                                                     : group_->recv(tensors, sender, tag));
-  } catch (const std::exception& error) {  // Unlike a collective, it notices a dead peer at once.
-    throw GroupError(error.what());
-  }
-}
-
 void Group::finish_sums() {
-  // A transfer can only be waited for blindly, so the watchful wait is for a sum queued behind it.
-  if (!transfers_.empty()) start_sum(at::zeros({1}, at::kInt));
   for (Sum& sum : sums_) {
     await(*sum.work, sum.carried.device());
     if (!sum.carried.is_same(sum.tensor)) sum.tensor.copy_(sum.carried);
   }
   sums_.clear();
-  for (const auto& transfer : transfers_) confirm(*transfer);
-  transfers_.clear();
 }
 
 at::Tensor Group::gather(const at::Tensor& mine) {
@@ -80,10 +64,6 @@ void Group::await(c10d::Work& work, c10::Device device) {
     }
     if (future) block_until_complete(*future);
   }
-  confirm(work);
-}
-
-void Group::confirm(c10d::Work& work) {
   try {
     // With no timeout, WorkNCCL::wait only makes the current stream wait. With one it would block.
     work.wait();
@@ -127,8 +107,6 @@ void Group::abort() noexcept {
   }
   // Gloo cannot abort, and its destructor waits for its collectives, so the group is never freed.
   GroupPtr(group_).release();
-  for (auto& transfer : transfers_) transfer.release();  // Gloo may still write to its tensor.
-  transfers_.clear();
   sums_.clear();
 }
 

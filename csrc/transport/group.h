@@ -5,7 +5,7 @@
 
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
-#include "transport/wait.h"
+#include "host/wait.h"
 
 namespace flexreduce {
 
@@ -22,15 +22,11 @@ class Group {
   // Tensors on a device that the group does not serve travel through `home`.
   Group(GroupPtr group, c10::Device home, Vigil& vigil);
 
+  int rank() const { return group_->getRank(); }
   int size() const { return group_->getSize(); }
-  bool is_gloo_pair() const { return size() == 2 && uses_gloo_for(c10::kCPU); }
 
   // Starts an in-place sum, ordered after the work on the tensor's current stream.
   void start_sum(const at::Tensor& tensor);
-  // Starts a sum to which one rank of a pair gives only zeros. It leaves the link's other direction
-  // free. With more ranks a ring is faster than sending to each, and NCCL runs one thing at a time.
-  // These match by their order within a `lane`, and not by their order among collectives.
-  void start_one_way(const at::Tensor& tensor, int sender, int lane);
   // Orders the current streams after every sum that was started. Gloo also blocks the host.
   void finish_sums();
   // Every rank's tensor, stacked.
@@ -51,7 +47,6 @@ class Group {
   bool uses_gloo_for(c10::DeviceType type) const;
   at::Tensor carriable(const at::Tensor& tensor) const;
   void await(c10d::Work& work, c10::Device device);
-  static void confirm(c10d::Work& work);
   void block_until_complete(c10::ivalue::Future& future);
 
   const GroupPtr group_;
@@ -59,7 +54,6 @@ class Group {
   std::vector<c10::DeviceType> device_types_;
   Vigil& vigil_;
   std::vector<Sum> sums_;
-  std::vector<c10::intrusive_ptr<c10d::Work>> transfers_;
 };
 
 }  // namespace flexreduce

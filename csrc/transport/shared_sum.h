@@ -11,10 +11,10 @@
 #include <deque>
 #include <vector>
 
+#include "host/wait.h"
 #include "kernels/reduce.h"
 #include "kernels/span.h"
 #include "transport/arena.h"
-#include "transport/wait.h"
 
 namespace flexreduce {
 
@@ -36,6 +36,7 @@ class SharedSum {
   // A block is a header, then the values.
   static int64_t header_bytes(size_t slots);
   std::shared_ptr<char> allocate(int64_t bytes) { return arena_->allocate(bytes); }
+  bool is_shared(const char* address) const { return arena_->contains(address); }
 
   // Never waits for a peer. The sources are not needed after it returns.
   void post(Offer offer);

@@ -3,18 +3,14 @@
 import warnings
 import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NoReturn
+from typing import NoReturn, Protocol
 
 import torch
 import torch.distributed as dist
 
-from flexreduce import _report
 from flexreduce._connect import shared_memory
 from flexreduce._roll_call import RollCall
 from flexreduce.errors import PeerBackwardError, RankLostError, SyncError
-
-if TYPE_CHECKING:
-    from flexreduce._reducer import Reducer
 
 _ERRORS: dict[str, Callable[[str], SyncError]] = {
     "r": SyncError,
@@ -27,8 +23,13 @@ def _warn(message: str) -> None:
     warnings.warn(f"flexreduce: {message}", RuntimeWarning, stacklevel=2)
 
 
+class _Reducer(Protocol):
+    def connect(self) -> None: ...
+    def describe_unused(self) -> str | None: ...
+
+
 class Owner:
-    def __init__(self, reducer: "Reducer", roll_call: RollCall, is_first_rank: bool) -> None:
+    def __init__(self, reducer: _Reducer, roll_call: RollCall, is_first_rank: bool) -> None:
         self.futures: list[torch.futures.Future[torch.Tensor]] = []
         self._reducer = weakref.proxy(reducer)  # The collector cannot see a cycle through C++.
         self._roll_call = roll_call
@@ -47,25 +48,28 @@ class Owner:
         self._roll_call.dismiss()
         raise _ERRORS[kind](message)
 
-    def notice(self, event: str, parameter: str) -> None:
-        if event == "closed":
-            while self.futures:
-                self.futures.pop().wait()
-        elif event == "bypass":
-            _warn(
-                f"a backward on rank {dist.get_rank()} reached {parameter!r} without going through "
-                "the wrapper's forward, so its gradients were not averaged and the replicas will "
-                "drift. Call model(x) and not model.module(x), or call model.sync_gradients() on "
-                "every rank after such a backward."
-            )
-        elif event == "unfinished":
-            _warn(
-                f"a backward on rank {dist.get_rank()} never finished, so its round has failed on "
-                "every rank. Call zero_grad() before the next step."
-            )
-        elif self._is_first_rank and event == "shared_memory_full":
+    def round_closed(self) -> None:
+        while self.futures:
+            self.futures.pop().wait()
+
+    def warn_bypassed(self, parameter: str) -> None:
+        _warn(
+            f"a backward on rank {dist.get_rank()} reached {parameter!r} without going through "
+            "the wrapper's forward, so its gradients were not averaged and the replicas will "
+            "drift. Call model(x) and not model.module(x), or call model.sync_gradients() on "
+            "every rank after such a backward."
+        )
+
+    def warn_unfinished_backward(self) -> None:
+        _warn(
+            f"a backward on rank {dist.get_rank()} never finished, so its round has failed on "
+            "every rank. Call zero_grad() before the next step."
+        )
+
+    def warn_unused_parameters(self) -> None:
+        if self._is_first_rank and (unused := self._reducer.describe_unused()):
+            _warn(unused)
+
+    def warn_shared_memory_full(self) -> None:
+        if self._is_first_rank:
             shared_memory.warn_unavailable(f"{shared_memory.FOLDER} is full")
-        elif self._is_first_rank and event == "unused":
-            core = self._reducer.core
-            if unused := _report.describe_unused(core.usage(), core.stats()[0]):
-                _warn(unused)

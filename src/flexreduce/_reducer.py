@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from flexreduce import _engine, _power_sgd
+from flexreduce import _engine, _power_sgd, _report
 from flexreduce._build import load
 from flexreduce._connect import connect
 from flexreduce._options import Options, wants_shared_memory
@@ -79,6 +79,9 @@ class Reducer:
             self.core.break_down(str(error))
             raise
 
+    def describe_unused(self) -> str | None:
+        return _report.describe_unused(self.core.usage(), self.core.stats()[0])
+
     def _forms(self) -> Facts:
         """All that the first layout depends on."""
         scan, options = self._first_scan, self._options
@@ -123,7 +126,9 @@ class Reducer:
             self.core.end_forward(synchronises, outputs)
 
     def set_comm_hook(self, state: object, hook: Callable[..., Any]) -> None:
-        self.core.set_comm_hook(state, _power_sgd.guard(state, hook))
+        if self._has_hook:
+            raise RuntimeError("register_comm_hook can only be called once.")
+        self.core.use_comm_hook(state, _power_sgd.guard(state, hook))
         self._has_hook = True
 
     def stats(self) -> Stats:

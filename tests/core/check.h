@@ -6,7 +6,7 @@
 #include <thread>
 #include <vector>
 
-#include "transport/wait.h"
+#include "host/wait.h"
 
 #define EXPECT(condition) \
   ((condition) ? void() : flexreduce::fail_check(#condition, __FILE__, __LINE__))

@@ -12,17 +12,16 @@ namespace flexreduce {
 
 using Gradients = std::map<int, int64_t>;  // By parameter. One that is absent is None.
 
-using Turn = std::pair<int, int>;
+using Turn = int;
 
 class Wire {
  public:
   explicit Wire(int world) : issued_(world) {}
 
   // A collective matches its peers by order alone, so they must name the same parameters.
-  // Each lane has its own order. Collectives share one, and one-way sends have one per bucket.
-  Turn start_sum(int rank, const Gradients& values, int lane = -1) {
+  Turn start_sum(int rank, const Gradients& values) {
     const std::lock_guard lock(mutex_);
-    const Turn turn{lane, issued_[rank][lane]++};
+    const Turn turn = issued_[rank]++;
     Gradients& sum = sums_[turn].values;
     for (const auto& [parameter, value] : values) {
       EXPECT(sums_[turn].ranks == 0 || sum.count(parameter));
@@ -47,7 +46,7 @@ class Wire {
 
   std::mutex mutex_;
   std::condition_variable changed_;
-  std::vector<std::map<int, int>> issued_;
+  std::vector<int> issued_;
   std::map<Turn, Sum> sums_;
 };
 
@@ -69,16 +68,13 @@ class Numbers final : public Cargo {
   void launch(int bucket, const Plan& plan) override {
     EXPECT(!launched_[bucket]);
     launched_.set(bucket);
-    Gradients summed, one_way;
+    Gradients summed;
     for (int parameter : schedule_.layout().buckets()[bucket].parameters) {
-      if (!plan.slots[parameter]) continue;
-      const bool is_only_received = plan.received_by(rank_)[parameter];
-      if (!is_only_received && unsent.count(parameter)) sent_.set(parameter);
-      Gradients& values = (plan.one_way[0] | plan.one_way[1])[parameter] ? one_way : summed;
-      values[parameter] = is_only_received ? 0 : take(parameter);
+      if (!plan[parameter]) continue;
+      if (unsent.count(parameter)) sent_.set(parameter);
+      summed[parameter] = take(parameter);
     }
     if (!summed.empty()) turns_.push_back(wire_.start_sum(rank_, summed));
-    if (!one_way.empty()) turns_.push_back(wire_.start_sum(rank_, one_way, bucket));
   }
 
   std::optional<std::string> account(Summary& summary) override {

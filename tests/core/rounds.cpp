@@ -4,8 +4,8 @@
 #include <numeric>
 #include <random>
 
+#include "host/socket_channel.h"
 #include "numbers.h"
-#include "transport/socket_channel.h"
 
 namespace flexreduce {
 namespace {
@@ -69,7 +69,6 @@ Schedule first_schedule(int seed, int world) {
   policy.sizes.alignment = 16;
   policy.skips_missing = seed % 3 == 1;
   policy.is_fixed = seed % 3 == 2;
-  policy.sends_one_way = seed % 3 == 0 && world == 2;
   return {items, slotted, policy};
 }
 

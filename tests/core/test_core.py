@@ -9,7 +9,7 @@ from flexreduce._build import build_program
 from support.launch import ROOT, can_run, run
 
 PARTS = {
-    "rounds": ["schedule/*.cpp", "transport/socket_channel.cpp", "transport/link.cpp"],
+    "rounds": ["schedule/*.cpp", "host/socket_channel.cpp", "host/link.cpp"],
     "shared_sums": ["kernels/cpu/*.cpp", "transport/shared_sum.cpp", "transport/arena.cpp"],
 }
 # Older sanitizers cannot lay out their shadow memory under a new kernel's address randomisation.

@@ -75,20 +75,27 @@ def test_only_gradients_that_some_rank_has_are_sent(transport):
         assert stats.last.bytes_repaired == 0
 
 
-def test_a_pair_sends_one_way_what_only_one_of_them_has(monkeypatch):
-    def own_head(model, raw, rank, step):
-        mse(model(batch(), head=rank)).backward()
+def test_scattered_tiny_gradients_travel_in_one_collective(monkeypatch):
+    class Scalars(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.values = nn.ParameterList(torch.randn(4) for _ in range(300))
+
+        def forward(self, chosen):
+            return torch.stack([self.values[at] for at in chosen]).square().sum()
+
+    def alternate(model, raw, rank, step):
+        model(range(rank, 300, 3)).backward()
 
     def body(rank, world):
-        subject = Subject(rank, world, cases.ThreeHeads)
-        subject.check_steps(6, own_head)
+        subject = Subject(rank, world, Scalars, bucket_cap_mb=None)
+        subject.check_steps(2, alternate)
         with torch.profiler.profile() as profile:
-            subject.check_steps(1, own_head)
-        return {"c10d::send", "c10d::recv_"} <= {event.name for event in profile.events()}
+            subject.check_steps(1, alternate)
+        return [event.name for event in profile.events() if event.name.startswith("c10d::")]
 
     monkeypatch.setenv("FLEXREDUCE_SHM", "0")
-    assert run_ranks(body, world=2) == [True] * 2
-    assert run_ranks(body, world=3) == [False] * 3
+    assert run_ranks(body) == [["c10d::allreduce_"]] * 2
 
 
 def test_a_late_gradient_is_repaired_and_counted(transport):

@@ -95,10 +95,10 @@ def share(core: "Reducer", peers: Peers, bucket_bytes: int) -> None:
                     _give(link, descriptor, peers.size - 1)
                 else:
                     stack.callback(os.close, descriptor := _take(link, name))
-                core.map_shared_memory(os.dup(descriptor))
+                core.use_shared_memory(os.dup(descriptor))
             except (OSError, RuntimeError) as error:
                 problem = str(error)
-    problem = peers.first_problem(problem)
-    core.choose_shared_memory(problem is None)
-    if problem and peers.rank == 0:
-        warn_unavailable(problem)
+    if problem := peers.first_problem(problem):
+        core.use_process_group()
+        if peers.rank == 0:
+            warn_unavailable(problem)

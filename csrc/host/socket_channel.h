@@ -5,8 +5,8 @@
 
 #include <memory>
 
+#include "host/link.h"
 #include "schedule/channel.h"
-#include "transport/link.h"
 
 namespace flexreduce {
 

@@ -3,8 +3,8 @@
 #include <deque>
 #include <optional>
 
+#include "host/wait.h"
 #include "schedule/bits.h"
-#include "transport/wait.h"
 
 namespace flexreduce {
 

@@ -1,4 +1,4 @@
-#include "transport/group_channel.h"
+#include "host/group_channel.h"
 
 #include <ATen/ops/from_blob.h>
 

@@ -1,4 +1,4 @@
-#include "transport/interrupt.h"
+#include "host/interrupt.h"
 
 #include <atomic>
 

@@ -1,4 +1,4 @@
-#include "transport/socket_channel.h"
+#include "host/socket_channel.h"
 
 #include <poll.h>
 

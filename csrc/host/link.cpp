@@ -1,4 +1,4 @@
-#include "transport/link.h"
+#include "host/link.h"
 
 #include <pthread.h>
 #include <sys/socket.h>

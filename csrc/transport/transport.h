@@ -1,0 +1,90 @@
+// A *transport* sums buckets across the ranks. Each is one .cpp file in this folder, and the code
+// that moves gradients knows of it only through this interface.
+//
+// In a round, every rank calls `start` for the same buckets in the same order, then `do_own_share`,
+// then `finish`. Late and sparse gradients never come here: they always use the process group.
+#pragma once
+
+#include <c10/util/FunctionRef.h>
+
+#include <torch/csrc/distributed/c10d/comm.hpp>
+
+#include "kernels/span.h"
+#include "schedule/schedule.h"
+#include "transport/group.h"
+
+namespace flexreduce {
+
+constexpr int64_t kMiB = 1 << 20;
+
+// What a transport may want to know to choose its bucket sizes. It is the same on every rank.
+struct Setting {
+  // The user's bucket sizes, or else those given here.
+  std::vector<int64_t> capacities_or(std::vector<int64_t> suitable) const {
+    return requested_capacities.empty() ? suitable : requested_capacities;
+  }
+
+  std::vector<int64_t> requested_capacities;
+  bool is_all_on_cpu;
+  bool is_one_host;
+};
+
+struct Abilities {
+  // A gradient that misses its bucket may be summed on the process group and added.
+  bool allows_repair = true;
+  // Buckets may be freed between steps, as `lazy_bucket_allocation` asks.
+  bool allows_freeing_buckets = true;
+  bool needs_cpu_tensors = false;
+};
+
+struct BucketMember {
+  at::Tensor parameter;
+  c10::IntArrayRef gradient_sizes;
+};
+
+// A bucket whose gradients are not yet in it, so that a transport can combine the copy with other
+// work. The gradients, and all that this refers to, last only until `start` returns.
+struct OutgoingBucket {
+  // Writes each gradient times `factor` to its slot in `flat`, and zeros for a missing one.
+  void pack(double factor) const;
+
+  int index;
+  const Layout& layout;
+  const Plan& plan;
+  const at::Tensor& flat;
+  c10::ScalarType gradient_dtype;
+  std::vector<Span> spans;  // From each planned slot's gradient, or null, to its slot.
+  double scale;             // One over the number of ranks that the mean is taken over.
+  c10::function_ref<BucketMember(int parameter)> member;
+};
+
+class Transport {
+ public:
+  virtual ~Transport() = default;
+
+  // As `Stats.transport` shows it.
+  virtual const char* name() const = 0;
+  virtual Abilities abilities() const { return {}; }
+  // How buckets are to be laid out and planned.
+  virtual Policy policy(const Setting& setting) const = 0;
+  // A bucket's memory, zeroed, because the padding between slots travels and must hold no NaN.
+  virtual at::Tensor allocate(const Bucket& bucket, const c10::TensorOptions& options);
+
+  // Begins to put the mean of the planned slots into `flat`. It never waits for another rank.
+  virtual void start(OutgoingBucket bucket) = 0;
+  // Does the work that other ranks are waiting for, before this rank waits for their hosts.
+  virtual void do_own_share() {}
+  // Afterwards, work on the current streams sees the mean in every bucket that was started.
+  virtual void finish() = 0;
+
+  // True on every rank or on none. The reducer then changes to the process group.
+  virtual bool has_run_out_of_memory() const { return false; }
+};
+
+std::unique_ptr<Transport> make_process_group_transport(Group& group);
+// Takes ownership of the descriptor. Throws std::system_error if its file cannot be used.
+std::unique_ptr<Transport> make_shared_memory_transport(int descriptor, Group& group, Vigil& vigil);
+std::unique_ptr<Transport> make_comm_hook_transport(std::unique_ptr<c10d::CommHookInterface> hook,
+                                                    Group& group);
+
+}  // namespace flexreduce
