@@ -6,11 +6,13 @@ With one rank NCCL has nothing to send, so an overhead here is the wrapper's own
 rewritten after each figure, so a run that is cut short keeps what it has measured.
 """
 
+import gc
 import importlib.util
 import json
 import random
 import statistics
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from functools import partial
@@ -80,6 +82,7 @@ def _peak_megabytes(
     wrap: Callable[[nn.Module], rivals.Rival], workload: Workload, first: Step
 ) -> float:
     module = workload.build()
+    gc.collect()  # A wrapper is in a reference cycle, so the last rival may still hold its memory.
     before = torch.cuda.memory_allocated()
     rival = wrap(module.to(first.device))
     del module
@@ -91,6 +94,7 @@ def _peak_megabytes(
 
 
 def peak_memory(workload: Workload, first: Step) -> Figure:
+    _peak_megabytes(rivals.bare, workload, first)  # cuBLAS keeps what it allocates on first use.
     native = partial(rivals.native, settings={"gradient_as_bucket_view": True, "bucket_cap_mb": 25})
     theirs, ours = (_peak_megabytes(wrap, workload, first) for wrap in (native, rivals.flexible))
     return {
@@ -101,17 +105,15 @@ def peak_memory(workload: Workload, first: Step) -> Figure:
     }
 
 
-def figures(device: torch.device) -> Iterator[Figure]:
+def measurements(device: torch.device) -> Iterator[Callable[[], Figure]]:
     first = Step(0, 0, TOKENS, device)
     for kernels in dict.fromkeys([load().pack_kernels(device), "aten"]):
-        yield pack_bandwidth(device, kernels)
-    yield overhead(small_layers(500), Step(0, 0, 32, device), most_ratio=0.5)
-    for name in ("dense", "drop", "tasks", "reentrant"):
-        yield overhead(WORKLOADS[name], first)
-    yield peak_memory(WORKLOADS["dense"], first)
-    if importlib.util.find_spec("transformers"):
-        for name in ("bert", "resnet"):
-            yield overhead(WORKLOADS[name], first)
+        yield partial(pack_bandwidth, device, kernels)
+    yield partial(peak_memory, WORKLOADS["dense"], first)
+    yield partial(overhead, small_layers(500), Step(0, 0, 32, device), most_ratio=0.5)
+    real = ["bert", "resnet"] if importlib.util.find_spec("transformers") else []
+    for name in ["dense", "drop", "tasks", "reentrant", *real]:
+        yield partial(overhead, WORKLOADS[name], first)
 
 
 def main(results: Path | None = None) -> bool:
@@ -122,7 +124,11 @@ def main(results: Path | None = None) -> bool:
     machine = f"{torch.cuda.get_device_name()}, torch {torch.__version__}"
     print(machine, flush=True)
     measured = []
-    for figure in figures(device):
+    for measurement in measurements(device):
+        try:
+            figure = measurement()
+        except Exception:  # The other figures are still worth having.
+            figure = {"summary": traceback.format_exc(), "missed": True}
         print(figure["summary"] + (": MISSED its target" if figure["missed"] else ""), flush=True)
         measured.append(figure)
         if results:

@@ -7,6 +7,8 @@ namespace flexreduce {
 namespace {
 
 constexpr std::chrono::seconds kGraceForLeavers{3};
+// A shorter wait is left to finish, so that Ctrl-C in a healthy job leaves its group usable.
+constexpr double kSecondsBeforeInterrupting = 2;
 
 Bits bits_of(const std::vector<int>& indices) {
   Bits bits;
@@ -43,11 +45,12 @@ void Reducer::communicate(Step&& step) {
   } catch (const GroupError& error) {
     fault = explain(error);
   } catch (const std::exception& error) {
-    give_up(team_.my_name() + " stopped while synchronising: " + first_line(error.what()));
+    break_down_and_abort(team_.my_name() +
+                         " stopped while synchronising: " + first_line(error.what()));
     throw;
   }
   if (fault->kind == Fault::kLost) {
-    give_up(fault->what());
+    break_down_and_abort(fault->what());
   } else if (open_) {
     open_->shipment.keep_leftovers();
     end_round();
@@ -79,7 +82,7 @@ void Reducer::break_down(const std::string& reason) noexcept {
   has_failed_round_ = false;
 }
 
-void Reducer::give_up(const std::string& reason) noexcept {
+void Reducer::break_down_and_abort(const std::string& reason) noexcept {
   if (breakdown_) return;
   break_down(reason);
   group_.abort();
@@ -95,7 +98,8 @@ void Reducer::end_round() {
 }
 
 void Reducer::still_waiting(double seconds, int peer) {
-  TORCH_CHECK(!InterruptWatch::has_seen_interrupt(), "KeyboardInterrupt");
+  const bool is_interrupted = InterruptWatch::has_seen_interrupt();
+  TORCH_CHECK(!is_interrupted || seconds < kSecondsBeforeInterrupting, "KeyboardInterrupt");
   if (sockets_) sockets_->check_peers(kGraceForLeavers);
   if (const auto reason = owner_->still_waiting(ledger_.rounds + 1, seconds, peer)) {
     throw Fault(Fault::kLost, *reason);

@@ -114,8 +114,8 @@ class Reducer final : public Observer, private Vigil {
   void finish_round(std::optional<Fault> complaint);
   void record(const Outcome& outcome);
   void end_round();
-  // Breaks down when the ranks are out of step, so that collectives in flight may never complete.
-  void give_up(const std::string& reason) noexcept;
+  // For when the ranks are out of step, so that the group's collectives may never complete.
+  void break_down_and_abort(const std::string& reason) noexcept;
   bool allocates_lazily() const;
   void use_transport(std::unique_ptr<Transport> transport);
   Policy policy() const;

@@ -1,12 +1,14 @@
 // The parts of torch's autograd engine that flexreduce uses, and where they differ by version.
 #pragma once
 
+#include <c10/util/ThreadLocalDebugInfo.h>
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/graph_task.h>
 #include <torch/csrc/autograd/variable.h>
 
 #include <limits>
 #include <memory>
+#include <string_view>
 
 namespace flexreduce {
 
@@ -20,6 +22,18 @@ constexpr int kNoTask = -1;
 
 // A *task* is one call of backward or autograd.grad. Tasks nest when backward re-enters.
 inline int current_task() { return torch::autograd::get_current_graph_task_id(); }
+
+// Names our entry in the state that the engine copies between threads. Older torches have an enum
+// for this, of which we take a value that they do not use.
+template <class Key = c10::DebugInfoKind>
+Key own_thread_state_key() {
+  if constexpr (std::is_enum_v<Key>) {
+    return static_cast<Key>(0xf1);
+  } else {
+    static constexpr std::string_view kName = "flexreduce";
+    return Key(&kName);
+  }
+}
 
 // The engine gives accumulators the last sequence number, so that they run first.
 inline bool is_accumulator(const Node& node) {

@@ -2,11 +2,10 @@
 
 #include <torch/csrc/autograd/engine.h>
 
-#include <condition_variable>
 #include <map>
 #include <mutex>
-#include <set>
 
+#include "autograd/backward_call.h"
 #include "autograd/engine.h"
 
 namespace flexreduce {
@@ -19,9 +18,6 @@ struct TaskEnd {
 
   ~TaskEnd() {
     for (const auto& entry : take_watchers()) entry.second->task_failed(task);
-    const std::lock_guard lock(mutex);
-    unfinished.erase(task);
-    has_finished.notify_all();
   }
 
   void run() {
@@ -44,11 +40,10 @@ struct TaskEnd {
 
   static inline std::mutex mutex;
   static inline std::map<int, TaskEnd*> watched;
-  static inline std::set<int> unfinished;
-  static inline std::condition_variable has_finished;
-  static inline int newest = kNoTask;
 
   const int task;
+  // A failed task may be destroyed on another thread, and its caller must not go on before that.
+  const std::shared_ptr<void> hold = BackwardCall::hold_current();
   std::map<uint64_t, std::shared_ptr<TaskWatcher>> watchers;
 };
 
@@ -62,28 +57,11 @@ void watch_current_task(std::shared_ptr<TaskWatcher> watcher, uint64_t turn) {
     if (end == nullptr) {
       created = std::make_shared<TaskEnd>(current_task());
       end = created.get();
-      TaskEnd::unfinished.insert(end->task);
-      TaskEnd::newest = std::max(TaskEnd::newest, end->task);
     }
     end->watchers[turn] = std::move(watcher);
   }
   if (!created) return;
   torch::autograd::Engine::get_default_engine().queue_callback([created] { created->run(); });
-}
-
-int newest_watched_task() {
-  const std::lock_guard lock(TaskEnd::mutex);
-  return TaskEnd::newest;
-}
-
-void wait_for_tasks_after(int task) {
-  std::unique_lock lock(TaskEnd::mutex);
-  // Another thread may go on starting backwards for ever, so those that start from now are left
-  // out.
-  TaskEnd::has_finished.wait(lock, [task, last = TaskEnd::newest] {
-    const auto next = TaskEnd::unfinished.upper_bound(task);
-    return next == TaskEnd::unfinished.end() || *next > last;
-  });
 }
 
 }  // namespace flexreduce

@@ -18,9 +18,4 @@ class TaskWatcher {
 // wrappers close in the same order on every rank, whichever of them its graph reached first.
 void watch_current_task(std::shared_ptr<TaskWatcher> watcher, uint64_t turn);
 
-// Tasks are numbered in the order in which they start, so later ones have greater numbers.
-int newest_watched_task();
-// Returns when the watchers of all later tasks that have been watched so far have heard the end.
-void wait_for_tasks_after(int task);
-
 }  // namespace flexreduce

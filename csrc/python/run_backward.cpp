@@ -2,8 +2,8 @@
 
 #include <optional>
 
+#include "autograd/backward_call.h"
 #include "autograd/engine.h"
-#include "autograd/task_end.h"
 #include "host/interrupt.h"
 
 namespace flexreduce {
@@ -22,13 +22,13 @@ pybind11::object wrap_run_backward(pybind11::object run_backward, unsigned long 
     // A handler of the user's own may mean to finish the step, so it is left to run after backward.
     std::optional<InterruptWatch> watch;
     if (PyThread_get_thread_ident() == main_thread && ctrl_c_raises()) watch.emplace();
-    const int earlier_task = newest_watched_task();
+    BackwardCall call;
     try {
       return run_backward(*arguments, **keywords);
     } catch (const py::error_already_set&) {
       {
         const py::gil_scoped_release without_gil;
-        wait_for_tasks_after(earlier_task);
+        call.wait_until_released();
       }
       // Python's handler turns the signal that ended a wait into the one KeyboardInterrupt.
       if (PyErr_CheckSignals() != 0) throw py::error_already_set();

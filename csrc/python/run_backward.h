@@ -6,8 +6,8 @@
 
 namespace flexreduce {
 
-// Returns a function that calls `run_backward`, and adds two things to it. A failed round has ended
-// before the exception reaches the caller, and Ctrl-C ends a wait on any thread.
+// Returns a function that calls `run_backward`, and adds two things to it. The reducers have dealt
+// with a failure before its exception reaches the caller, and Ctrl-C ends a wait on any thread.
 // `main_thread` is the identifier that Python's `threading` gives to the main thread.
 pybind11::object wrap_run_backward(pybind11::object run_backward, unsigned long main_thread);
 

@@ -1,16 +1,17 @@
 """Checks, on a torch that is newer than any we have tested, the facts that exactness rests on.
 
-Each check runs a small graph through the real reducer, in one process. The group's all-reduce
-triples its tensor, so a gradient is three times the unwrapped one only if every part of it was
+Each check runs a small graph through the real reducer, on a group of one rank whose all-reduce
+triples its tensor. A gradient is then three times the unwrapped one only if every part of it was
 reduced exactly once.
 """
 
 import copy
 import functools
 import os
+import queue
+import threading
 import warnings
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
@@ -25,6 +26,7 @@ from flexreduce._reducer import Reducer
 
 _OVERRIDE = "FLEXREDUCE_ALLOW_UNTESTED_TORCH"
 _FACTOR = 3
+_PATIENCE_SECONDS = 120
 Body = Callable[[nn.ParameterList], Tensor]
 
 
@@ -146,20 +148,25 @@ _FACTS: dict[str, Callable[[_Trial], bool]] = {
 }
 
 
-def _first_broken_fact() -> str | None:
-    for fact, holds in _FACTS.items():
-        try:
-            if not holds(_Trial()):
-                return f"it is no longer true that {fact}"
-        except Exception as error:
-            return f"checking that {fact} raised {error!r}"
-    return None
+def _check(fact: str, verdicts: queue.SimpleQueue[str | None]) -> None:
+    try:
+        verdicts.put(None if _FACTS[fact](_Trial()) else f"it is no longer true that {fact}")
+    except Exception as error:
+        verdicts.put(f"checking that {fact} raised {error!r}")
 
 
 def find_broken_fact() -> str | None:
-    """Runs on a thread of its own, which has none of the caller's modes, such as no_grad."""
-    with ThreadPoolExecutor(1) as pool:
-        return pool.submit(_first_broken_fact).result()
+    """Each check has a thread, which lacks the caller's modes and can be left if it hangs."""
+    verdicts: queue.SimpleQueue[str | None] = queue.SimpleQueue()
+    for fact in _FACTS:
+        with torch.autograd.set_detect_anomaly(False):  # It would report the scripted failure.
+            threading.Thread(target=_check, args=(fact, verdicts), daemon=True).start()
+            try:
+                if broken := verdicts.get(timeout=_PATIENCE_SECONDS):
+                    return broken
+            except queue.Empty:
+                return f"checking that {fact} did not finish"
+    return None
 
 
 @functools.cache

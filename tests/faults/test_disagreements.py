@@ -1,9 +1,11 @@
 """Ranks that are all there, but differ in their models or in how their backwards went."""
 
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 
 from flexreduce import FlexDDP, PeerBackwardError, RankLostError, SyncError
@@ -47,8 +49,36 @@ def test_a_failed_backward_is_named_and_all_go_on(build, failing, steps_before):
     run_ranks(body, world=3)
 
 
+def test_a_failed_backward_does_not_wait_for_another_threads_backward():
+    """Rank 1 holds up the wrapped backward until the unwrapped one's exception has been caught."""
+
+    def body(rank, world):
+        subject, spare = Subject(rank, world), dist.new_group()
+        subject.check_steps()
+        subject.raw.zero_grad()
+        expected, is_running = subject.expected(), threading.Event()
+
+        def start_training_then_fail(_):
+            steps.append(pool.submit(subject.run, step_that_calls(is_running.set, on_rank=0)))
+            assert is_running.wait(30)
+            out_of_memory()
+
+        with ThreadPoolExecutor(1) as pool:
+            steps = []
+            if rank == 0:
+                loss = torch.ones((), requires_grad=True) * 2
+                loss.register_hook(start_training_then_fail)
+                with pytest.raises(torch.OutOfMemoryError):
+                    loss.backward()
+            dist.barrier(spare)
+            steps[0].result() if steps else subject.run()
+        assert_gradients(subject.raw, expected)
+
+    run_ranks(body, timeout=1800, deadline=40)
+
+
 def test_a_round_that_fails_on_another_thread_publishes_nothing():
-    """On an accelerator, that thread may be running while the caller is already in zero_grad."""
+    """A caller in C++ does not wait for that thread, and may already be in zero_grad."""
 
     def body(rank, world):
         subject = Subject(rank, world, cases.ThreeHeads)

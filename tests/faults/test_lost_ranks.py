@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from flexreduce import RankLostError
+from flexreduce import PeerBackwardError, RankLostError
 from support.cases import Net, ThreeHeads, task_head_per_rank
 from support.faults import listen_to_log, net_with_buffers, step_that_calls
 from support.launch import torchrun
@@ -123,6 +123,22 @@ def test_ctrl_c_ends_a_wait():
             subject.run()
 
     run_ranks(body, timeout=1800, deadline=30, never_return=[1])
+
+
+def test_ctrl_c_in_a_hook_of_a_healthy_job_is_only_a_failed_backward():
+    def interrupt():
+        signal.raise_signal(signal.SIGINT)
+
+    def body(rank, world):
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        subject = Subject(rank, world)
+        subject.check_steps()
+        time.sleep(0.2 * (rank == 0))
+        with pytest.raises(KeyboardInterrupt if rank == 1 else PeerBackwardError):
+            subject.run(step_that_calls(interrupt))
+        subject.check_steps()
+
+    run_ranks(body)
 
 
 def test_a_handler_that_only_notes_ctrl_c_lets_the_step_finish():

@@ -20,6 +20,8 @@ from support.oracle import Subject
 
 rank, (store, fault, ending) = int(sys.argv[1]), sys.argv[2:]
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# NCCL's sockets also tell of a death, and its watchdog would race us to end the process.
+os.environ.update(TORCH_NCCL_ASYNC_ERROR_HANDLING="0", TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC="100")
 prepare_device(rank, 2)
 dist.init_process_group(NCCL, store=dist.FileStore(store, 2), rank=rank, world_size=2)
 subject = Subject(rank, 2)

@@ -32,11 +32,12 @@ tests() {
     --junitxml "$results/$name.xml" "$@"
 }
 
-stage build 150 "$python" -m flexreduce doctor
-tests exactness 280 tests/gpu/test_{kernels,exactness,stream_order}.py "$@"
-stage benchmark 370 "$python" -m benchmarks.gpu "$results/benchmark.json"
-tests features 470 tests/gpu --ignore-glob '*/test_kernels.py' --ignore-glob '*/test_exactness.py' \
-  --ignore-glob '*/test_stream_order.py' "$@"
+stage build 120 "$python" -m flexreduce doctor
+tests core 270 tests/gpu/test_{kernels,stream_order,exactness}.py -k 'not gloo' "$@"
+stage benchmark 360 "$python" -m benchmarks.gpu "$results/benchmark.json"
+tests features 435 tests/gpu/test_{faults,features}.py -k 'not gloo' "$@"
+tests gloo 470 tests/gpu -k gloo "$@"
 
+grep '^CUDA' "$results/build.log" >>"$results/summary.txt"  # With no devices, all was simulated.
 cat "$results/summary.txt"
 ! grep -q FAILED "$results/summary.txt"

@@ -17,10 +17,12 @@ CASES = {case.name: case for case in cases_in(cases) + cases_in(hard_cases)}
 # The simulated device has no convolutions and no sparse tensors.
 NOT_SIMULATED = {"channels_last", *(name for name in CASES if "sparse" in name)}
 RUNNABLE = [name for name in CASES if CARDS or name not in NOT_SIMULATED]
+BATCH_SIZE = 28
 
 
 def train_each(names, folder, rank, world):
     torch.set_default_dtype(torch.float64)
+    Path(folder, "started").touch()
     for name in names:
         digests, _ = train(CASES[name], rank, world, wrap=partial(FlexDDP, **TINY_BUCKETS))
         Path(folder, f"{name}.{rank}").write_text(json.dumps(digests))
@@ -29,12 +31,12 @@ def train_each(names, folder, rank, world):
 
 
 @cache
-def outcomes(setup):
-    """For each scenario, every rank's digests or the failure.
+def outcomes(setup, batch):
+    """For each scenario of a batch, every rank's digests or the failure.
 
-    Starting CUDA takes longer than a scenario, so ranks are restarted only after a failure.
+    Starting CUDA takes longer than a scenario, so a batch shares its ranks until one fails.
     """
-    results, remaining = {}, list(RUNNABLE)
+    results, remaining = {}, RUNNABLE[batch * BATCH_SIZE :][:BATCH_SIZE]
     with tempfile.TemporaryDirectory() as folder:
         while remaining:
             failure, before = None, len(remaining)
@@ -48,7 +50,7 @@ def outcomes(setup):
                 results[remaining.pop(0)] = [json.loads(file.read_text()) for file in files]
             if failure and not remaining:  # The simulated device reports its races at the end.
                 results = dict.fromkeys(results, failure)
-            elif failure and before == len(RUNNABLE) == len(remaining):  # No rank could start.
+            elif failure and not Path(folder, "started").exists():  # No rank could start.
                 return dict.fromkeys(remaining, failure)
             # A scenario that ran out of time after others had used it up gets another chance.
             elif failure and (before == len(remaining) or "hung" not in str(failure)):
@@ -61,7 +63,7 @@ def outcomes(setup):
 )
 @on(TWO_RANKS, GLOO)
 def test_a_scenario_is_exact(setup, name):
-    outcome = outcomes(setup)[name]
+    outcome = outcomes(setup, RUNNABLE.index(name) // BATCH_SIZE)[name]
     if isinstance(outcome, AssertionError):
         pytest.fail(str(outcome), pytrace=False)
     assert outcome == outcome[:1] * setup.world, "the ranks' gradients differ in their bits"

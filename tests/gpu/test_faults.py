@@ -65,4 +65,4 @@ def test_a_job_ends_promptly_with_collectives_in_flight(fault, ending, error, tm
     finally:
         peer.kill()
         peer.wait()
-    assert f"caught {error}\nthe device answers 1.0" in output, output
+    assert f"caught {error}" in output and "the device answers 1.0" in output, output

@@ -4,8 +4,10 @@ import ctypes
 import os
 import sys
 import threading
+import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -86,7 +88,23 @@ def test_an_edited_header_recompiles_only_what_includes_it(sources, tmp_path, mo
     before = times()
     (sources / "answer.h").write_text("constexpr int kAnswer = 2;\n")
     assert answer_of(_build.build(sources)) == 2
-    assert [name for name, time in times().items() if time != before[name]] == ["bindings.o"]
+    assert [name for name, made in times().items() if made != before[name]] == ["bindings.o"]
+
+
+def test_objects_from_a_node_with_a_faster_clock_are_not_taken_for_current(
+    sources, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(cuda, "is_wanted", lambda: False)
+    _build.build(sources)
+    write_bytes = Path.write_bytes
+
+    def write_a_minute_ago(path, content):
+        write_bytes(path, content)
+        os.utime(path, (time.time() - 60, time.time() - 60))
+
+    monkeypatch.setattr(Path, "write_bytes", write_a_minute_ago)
+    (sources / "answer.h").write_text("constexpr int kAnswer = 2;\n")
+    assert answer_of(_build.build(sources)) == 2
 
 
 def test_nodes_whose_locks_are_their_own_leave_each_others_builds_alone(tmp_path, monkeypatch):
@@ -146,7 +164,7 @@ def test_the_toolkit_is_found_behind_a_wrapper_script(broken_nvcc, tmp_path):
 
 @pytest.mark.parametrize(
     ("architecture", "error", "attempts"),
-    [("9.0", "unsupported GNU version", ["tried"]), ("3.5", "TORCH_CUDA_ARCH_LIST=3.5", [])],
+    [("9.0", "unsupported GNU version", ["tried"] * 2), ("3.5", "TORCH_CUDA_ARCH_LIST=3.5", [])],
 )
 def test_a_failing_nvcc_warns_once_and_aten_serves(
     architecture, error, attempts, broken_nvcc, sources, tmp_path, monkeypatch

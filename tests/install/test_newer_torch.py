@@ -1,6 +1,7 @@
 """A torch that is newer than any that has been tested is tried, and refused only for a reason."""
 
 import os
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -86,6 +87,19 @@ def make_grad_a_full_backward():
     torch.autograd.grad = lambda output, inputs: output.backward()
 
 
+def hang_after_a_failure():
+    """As the caller would if the engine kept a failed backward's callbacks."""
+    backward = torch.autograd.backward
+
+    def hanging(*arguments, **keywords):
+        try:
+            backward(*arguments, **keywords)
+        except ZeroDivisionError:
+            threading.Event().wait()
+
+    torch.autograd.backward, _self_check._PATIENCE_SECONDS = hanging, 5
+
+
 @pytest.mark.parametrize(
     ("change", "reason"),
     [
@@ -93,6 +107,7 @@ def make_grad_a_full_backward():
         (run_inner_backwards_on_new_threads, "inner backward"),
         (skip_hooks_in_inner_backwards, "accumulator's hooks"),
         (make_grad_a_full_backward, "autograd.grad"),
+        (hang_after_a_failure, "drops its callbacks"),
     ],
 )
 def test_an_engine_that_has_changed_is_refused_with_the_reason(change, reason):

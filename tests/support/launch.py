@@ -32,6 +32,9 @@ def run(*command, env=None, cwd=None, succeeds=True, deadline=280):
         with suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGTERM)  # So that torchrun ends its ranks too.
         raise AssertionError(f"it hung:\n{process.communicate(timeout=60)[0]}") from None
+    except KeyboardInterrupt:  # It is in a session of its own, so the signal has not reached it.
+        os.killpg(process.pid, signal.SIGTERM)
+        raise
     assert succeeds in (None, process.returncode == 0), output
     return output
 

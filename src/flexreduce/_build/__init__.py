@@ -101,10 +101,13 @@ def _compile_best(files: Files, stamp: str, compiler: toolchain.Compiler, folder
         )
     try:
         return _compile(Builder(compiler, toolkit, flags), files, folder)
-    except BuildError as error:
+    except BuildError:
         if not toolkit or toolchain.warnings_are_errors():
             raise
-        built = _compile(Builder(compiler, None, flags), files, folder)
+    built = _compile(Builder(compiler, None, flags), files, folder)
+    try:  # The rest has now compiled, so only a second failure is known to be nvcc's.
+        return _compile(Builder(compiler, toolkit, flags), files, folder)
+    except BuildError as error:
         note = _failure_note(stamp, toolkit, compiler)
         note.write_text(f"{error}\n")
     warnings.warn(

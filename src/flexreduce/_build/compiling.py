@@ -34,11 +34,15 @@ def _lay_out(files: Files, folder: Path) -> None:
     for path in folder.glob("*/**/*"):
         if path.is_file() and str(path.relative_to(folder)) not in files:
             path.unlink()
+    last_built = max((path.stat().st_mtime for path in folder.glob("*.o")), default=0)
     for name, content in files.items():
         path = folder / name
         if not path.exists() or path.read_bytes() != content:
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(content)
+            # A node with a faster clock may have made the objects, and they must not look current.
+            if path.stat().st_mtime <= last_built:
+                os.utime(path, (last_built + 1, last_built + 1))
 
 
 def _run_ninja(folder: Path) -> None:
