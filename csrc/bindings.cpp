@@ -36,10 +36,10 @@ std::shared_ptr<Reducer> make_reducer(const NamedTensors& parameters,
                                       std::optional<c10::ScalarType> reduce_dtype,
                                       bool keeps_gradients_apart, bool lazy_bucket_allocation,
                                       int64_t unused_rounds, py::object owner) {
-  Team team{group->getRank(), std::move(global_ranks)};
+  Ranks ranks{group->getRank(), std::move(global_ranks)};
   Options options{std::move(bucket_bytes), reduce_dtype, keeps_gradients_apart,
                   lazy_bucket_allocation, unused_rounds};
-  return std::make_shared<Reducer>(parameters, slotted, std::move(group), home, std::move(team),
+  return std::make_shared<Reducer>(parameters, slotted, std::move(group), home, std::move(ranks),
                                    std::move(options),
                                    std::make_unique<PythonOwner>(std::move(owner)));
 }
@@ -114,8 +114,8 @@ PYBIND11_MODULE(_C, module) {
       .def("take_buffer_turn", locked(&Reducer::take_buffer_turn))
       .def("note_last_forward", locked(&Reducer::note_last_forward))
       .def("notice_next_close", locked(&Reducer::notice_next_close))
-      .def("meet", locked(&Reducer::meet))
-      .def("hear_least", locked(&Reducer::hear_least))
+      .def("wait_before_buffer_broadcast", locked(&Reducer::wait_before_buffer_broadcast))
+      .def("exchange_least", locked(&Reducer::exchange_least))
       .def("break_down", locked<Reducer, void, const std::string&>(&Reducer::break_down))
       .def("detach", locked(&Reducer::detach))
       .def("stats", &stats_of)

@@ -21,8 +21,8 @@ std::string first_line(const std::string& text) { return text.substr(0, text.fin
 }  // namespace
 
 Reducer::Reducer(const NamedTensors& parameters, const std::vector<int>& slotted, GroupPtr group,
-                 c10::Device home, Team team, Options options, std::unique_ptr<Owner> owner)
-    : team_(std::move(team)),
+                 c10::Device home, Ranks ranks, Options options, std::unique_ptr<Owner> owner)
+    : ranks_(std::move(ranks)),
       options_(std::move(options)),
       owner_(std::move(owner)),
       registry_(parameters, options_.reduce_dtype),
@@ -30,7 +30,7 @@ Reducer::Reducer(const NamedTensors& parameters, const std::vector<int>& slotted
       transport_(make_process_group_transport(group_)),
       schedule_(registry_.items(), bits_of(slotted), policy()),
       buffers_(registry_, schedule_),
-      divisor_(team_.size()) {}
+      divisor_(ranks_.size()) {}
 
 // Runs a step that involves other ranks. A fault that all of them share leaves them in step. After
 // any other error they are not, and the peers must be told rather than left waiting.
@@ -45,14 +45,14 @@ void Reducer::communicate(Step&& step) {
   } catch (const GroupError& error) {
     fault = explain(error);
   } catch (const std::exception& error) {
-    break_down_and_abort(team_.my_name() +
+    break_down_and_abort(ranks_.my_name() +
                          " stopped while synchronising: " + first_line(error.what()));
     throw;
   }
   if (fault->kind == Fault::kLost) {
     break_down_and_abort(fault->what());
   } else if (open_) {
-    open_->shipment.keep_leftovers();
+    open_->mover.keep_leftovers();
     end_round();
   }
   owner_->raise(*fault);
@@ -69,7 +69,7 @@ Fault Reducer::explain(const GroupError& error) {
     return fault;
   }
   return {Fault::kLost,
-          c10::str("a collective failed on ", team_.my_name(), ": ",
+          c10::str("a collective failed on ", ranks_.my_name(), ": ",
                    owner_->absentees(ledger_.rounds + 1), ". The backend said: ", error.what())};
 }
 
@@ -77,7 +77,7 @@ void Reducer::break_down(const std::string& reason) noexcept {
   if (breakdown_) return;
   breakdown_ = reason;
   if (sockets_) sockets_->give_up(reason);
-  if (open_) open_->shipment.drop_sent();
+  if (open_) open_->mover.drop_sent();
   open_.reset();
   has_failed_round_ = false;
 }
@@ -108,12 +108,12 @@ void Reducer::still_waiting(double seconds, int peer) {
 
 void Reducer::connect_sockets(const std::vector<int>& outgoing, const std::vector<int>& incoming) {
   auto sockets =
-      std::make_unique<SocketChannel>(team_, outgoing, incoming, static_cast<Vigil&>(*this));
+      std::make_unique<SocketChannel>(ranks_, outgoing, incoming, static_cast<WaitMonitor&>(*this));
   sockets_ = sockets.get();
   channel_ = std::move(sockets);
 }
 
-void Reducer::connect_through_group() { channel_ = std::make_unique<GroupChannel>(team_, group_); }
+void Reducer::connect_through_group() { channel_ = std::make_unique<GroupChannel>(ranks_, group_); }
 
 void Reducer::note_one_host() {
   is_one_host_ = true;
@@ -122,7 +122,7 @@ void Reducer::note_one_host() {
 
 void Reducer::use_transport(std::unique_ptr<Transport> transport) {
   transport_ = std::move(transport);
-  if (!transport_->abilities().allows_repair) distrust_ties();
+  if (!transport_->abilities().allows_repair) distrust_predicted_uses();
   apply_policy();
 }
 
@@ -159,13 +159,13 @@ void Reducer::track_parameters() {
   }
 }
 
-Bytes Reducer::hear_least(const Bytes& mine) {
+Bytes Reducer::exchange_least(const Bytes& mine) {
   Bytes heard;
   communicate([&] { heard = channel_->exchange(Topic::kFirst, mine); });
   return heard;
 }
 
-void Reducer::meet() {
+void Reducer::wait_before_buffer_broadcast() {
   if (sockets_) communicate([&] { channel_->exchange(Topic::kBuffers, {}); });
 }
 
@@ -191,7 +191,7 @@ void Reducer::finalize_backward() {
   if (open_) {
     owner_->raise({Fault::kRefused,
                    "finalize_backward() called before all DDP buckets were ready on " +
-                       team_.my_name() +
+                       ranks_.my_name() +
                        ". Any part of backward may still add to a gradient, so call it after "
                        "backward returns, as should_finalize_after_backward says"});
   }
@@ -199,7 +199,7 @@ void Reducer::finalize_backward() {
     owner_->raise(
         {Fault::kRefused,
          "finalize_backward() called but no gradient reduction requires finalization on " +
-             team_.my_name() + ". Call it once after each backward that is not under no_sync()"});
+             ranks_.my_name() + ". Call it once after each backward that is not under no_sync()"});
   }
   Streams(*std::exchange(closing_streams_, std::nullopt)).join_all();
 }
@@ -207,14 +207,14 @@ void Reducer::finalize_backward() {
 void Reducer::run_round(bool as_shadow) {
   if (open_ || current_task() != kNoTask) {
     owner_->raise({Fault::kRefused, "sync_gradients() was called during backward on " +
-                                        team_.my_name() + ": call it after backward returns"});
+                                        ranks_.my_name() + ": call it after backward returns"});
   }
   should_warn_of_bypass_ = should_warn_of_bypass_ && as_shadow;
   disarm();
   open_round(Opening::kEither);
   overlap_off_ = "the round was run by sync_gradients(), or for a rank that had joined";
   if (as_shadow) {
-    open_->shipment.become_shadow();
+    open_->mover.become_shadow();
     open_->flags = Summary::kShadow;
   }
   finish_round(std::nullopt);
@@ -223,8 +223,8 @@ void Reducer::run_round(bool as_shadow) {
 void Reducer::open_round(Opening opening) {
   finish_failed_round();
   communicate([&] {
-    open_.emplace(Shipment::Context{registry_, schedule_, buffers_, group_, foreign_, transport_,
-                                    channel_, options_.keeps_gradients_apart},
+    open_.emplace(TensorMover::Context{registry_, schedule_, buffers_, group_, foreign_, transport_,
+                                       channel_, options_.keeps_gradients_apart},
                   schedule_, divisor_, caller_streams_);
   });
   closing_streams_.reset();
@@ -238,13 +238,14 @@ bool Reducer::are_foreign_collectives_safe() const {
   return are_graphs_promised_equal_ && !schedule_.graphs_have_differed();
 }
 
-const char* Reducer::reason_to_hold(Doubt doubt) const {
-  if (doubt == Doubt::kInnerBackward) {
+const char* Reducer::explain_holding(HoldReason reason) const {
+  if (reason == HoldReason::kInnerBackward) {
     return "the round opened in an inner backward, or in a graph that the wrapper did not make";
   }
-  if (doubt == Doubt::kOtherWrapper) return "an earlier wrapper may be in the same backward";
+  if (reason == HoldReason::kOtherWrapper) return "an earlier wrapper may be in the same backward";
   if (schedule_.completed_rounds() == 0) return "the first round looks for other collectives";
-  if (doubt == Doubt::kNewFunction) return "a custom autograd Function ran for the first time";
+  if (reason == HoldReason::kNewFunction)
+    return "a custom autograd Function ran for the first time";
   if (are_foreign_collectives_safe()) return nullptr;
   if (schedule_.has_seen_foreign()) {
     return "other collectives run during backward (static_graph=True overlaps them, as long as "
@@ -256,11 +257,11 @@ const char* Reducer::reason_to_hold(Doubt doubt) const {
   return nullptr;
 }
 
-void Reducer::expect(const std::vector<int>& awaited, Doubt doubt) {
-  overlap_off_ = reason_to_hold(doubt);
-  Pace pace = overlap_off_ ? Pace::kStow : Pace::kLaunch;
+void Reducer::expect(const std::vector<int>& awaited, HoldReason reason) {
+  overlap_off_ = explain_holding(reason);
+  Pace pace = overlap_off_ ? Pace::kPackEarly : Pace::kLaunch;
   // Another wrapper may have a shared parameter's gradient in flight.
-  if (!channel_ || doubt == Doubt::kInnerBackward || doubt == Doubt::kOtherWrapper) {
+  if (!channel_ || reason == HoldReason::kInnerBackward || reason == HoldReason::kOtherWrapper) {
     pace = Pace::kWait;
   }
   std::vector<int> indices;
@@ -276,7 +277,7 @@ void Reducer::before_mark(int id) {
   if (id >= 2) __builtin_prefetch(&registry_.all()[id - 2]);  // Marks mostly come in reverse.
   Parameter& parameter = registry_.all()[id];
   if (open_ && !has_failed_round_ && parameter.index >= 0) {
-    open_->shipment.before_accumulating(parameter);
+    open_->mover.before_accumulating(parameter);
     open_->round.begin_mark(parameter.index);
   }
   if (!parameter.grad().defined()) parameter.is_fresh = true;
@@ -285,7 +286,7 @@ void Reducer::before_mark(int id) {
 void Reducer::after_mark(int id) {
   if (!open_ || has_failed_round_) return;
   Parameter& parameter = registry_.all()[id];
-  open_->shipment.after_accumulating(parameter);
+  open_->mover.after_accumulating(parameter);
   if (parameter.index >= 0) open_->round.end_mark(parameter.index);
 }
 
@@ -294,12 +295,12 @@ void Reducer::settle(int id) {
   if (index >= 0) communicate([&] { open_->round.settle(index); });
 }
 
-void Reducer::finish_round(std::optional<Fault> complaint) {
+void Reducer::finish_round(std::optional<Fault> error) {
   RECORD_USER_SCOPE("flexreduce::close");
   communicate([&] {
     if (!channel_) foreign_.as_ours([&] { owner_->connect(); });
     const uint8_t flags = open_->flags | (wants_buffers_ ? 0 : Summary::kKeepBuffers);
-    const Outcome outcome = open_->round.close(*channel_, flags, std::move(complaint));
+    const Outcome outcome = open_->round.close(*channel_, flags, std::move(error));
     record(outcome);
   });
   if (std::exchange(is_close_awaited_, false)) owner_->round_closed();
@@ -308,7 +309,7 @@ void Reducer::finish_round(std::optional<Fault> complaint) {
 
 void Reducer::record(const Outcome& outcome) {
   RoundStats measured;
-  measured.bytes_sent = open_->shipment.sparse_bytes();
+  measured.bytes_sent = open_->mover.sparse_bytes();
   measured.host_messages = channel_->exchanges() - open_->exchanges_before;
   measured.wait_seconds = seconds_waited;
   ledger_.add(outcome, schedule_.items(), measured);
@@ -318,7 +319,8 @@ void Reducer::record(const Outcome& outcome) {
   end_round();
   closing_streams_ = Streams::of_caller(registry_.devices());
   const bool is_full = transport_->has_run_out_of_memory();
-  const bool left_the_cpu = outcome.merged.has(Summary::kStrangers) && !registry_.is_all_on_cpu();
+  const bool left_the_cpu =
+      outcome.merged.has(Summary::kNewParameters) && !registry_.is_all_on_cpu();
   if (is_full || (left_the_cpu && transport_->abilities().needs_cpu_tensors)) use_process_group();
   buffers_.follow_layout();
   if (is_full) owner_->warn_shared_memory_full();
@@ -326,7 +328,7 @@ void Reducer::record(const Outcome& outcome) {
 
 Fault Reducer::own_failure() const {
   return {Fault::kPeerBackward,
-          "backward raised on " + team_.my_name() +
+          "backward raised on " + ranks_.my_name() +
               ", so this step's gradients are incomplete. Call zero_grad() on every rank, then "
               "repeat or skip the step"};
 }
@@ -341,7 +343,7 @@ void Reducer::fail_round() noexcept {
   }
   // A device's thread may be the last to let go of a failed task. Python's caller waits for this,
   // but one in C++ does not, and a gradient that was published now could outlive its `zero_grad`.
-  if (std::this_thread::get_id() != caller_thread_) open_->shipment.become_shadow();
+  if (std::this_thread::get_id() != caller_thread_) open_->mover.become_shadow();
   try {
     finish_round(own_failure());
   } catch (...) {  // The backward's own exception is on its way to the user.
@@ -353,7 +355,7 @@ void Reducer::finish_failed_round() {
   if (!open_ || !(never_ended || has_failed_round_)) return;
   has_failed_round_ = false;
   // The user has moved on, and may have zeroed the gradients: nothing may be written to them now.
-  open_->shipment.become_shadow();
+  open_->mover.become_shadow();
   try {
     finish_round(own_failure());
   } catch (...) {
@@ -363,14 +365,14 @@ void Reducer::finish_failed_round() {
 }
 
 void Reducer::bypassed(int id) {
-  if (!std::exchange(should_warn_of_bypass_, false) || team_.size() == 1) return;
+  if (!std::exchange(should_warn_of_bypass_, false) || ranks_.size() == 1) return;
   owner_->warn_bypassed(registry_.all()[id].name);
 }
 
 void Reducer::refuse_moved(int id, const std::string& was) {
   owner_->raise(
       {Fault::kRefused,
-       c10::str("parameter '", registry_.all()[id].name, "' was ", was, " when ", team_.my_name(),
+       c10::str("parameter '", registry_.all()[id].name, "' was ", was, " when ", ranks_.my_name(),
                 " used it, and was moved or cast before backward. Place layers before "
                 "the forward, and leave them there until backward returns")});
 }

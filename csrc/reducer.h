@@ -4,7 +4,7 @@
 #include <thread>
 
 #include "autograd/observer.h"
-#include "gradients/shipment.h"
+#include "gradients/tensor_mover.h"
 #include "host/socket_channel.h"
 #include "schedule/ledger.h"
 
@@ -39,11 +39,11 @@ struct Options {
 };
 
 // Every public method is called with `mutex` held.
-class Reducer final : public Observer, private Vigil {
+class Reducer final : public Observer, private WaitMonitor {
  public:
   // `slotted` are the positions of the parameters that are expected to get dense gradients.
   Reducer(const NamedTensors& parameters, const std::vector<int>& slotted, GroupPtr group,
-          c10::Device home, Team team, Options options, std::unique_ptr<Owner> owner);
+          c10::Device home, Ranks ranks, Options options, std::unique_ptr<Owner> owner);
 
   void connect_sockets(const std::vector<int>& outgoing, const std::vector<int>& incoming);
   void connect_through_group();
@@ -75,9 +75,9 @@ class Reducer final : public Observer, private Vigil {
   }
   void note_last_forward(bool wants_buffers) { wants_buffers_ = wants_buffers; }
   // Waits, watchfully, until every rank is about to broadcast the buffers.
-  void meet();
+  void wait_before_buffer_broadcast();
   // The least of the ranks' texts that is not empty.
-  Bytes hear_least(const Bytes& mine);
+  Bytes exchange_least(const Bytes& mine);
   // Ends this wrapper for good, and tells the peers why.
   void break_down(const std::string& reason) noexcept;
 
@@ -88,18 +88,18 @@ class Reducer final : public Observer, private Vigil {
 
  private:
   struct OpenRound {
-    OpenRound(Shipment::Context context, Schedule& schedule, double divisor,
+    OpenRound(TensorMover::Context context, Schedule& schedule, double divisor,
               std::vector<c10::Stream> streams)
-        : shipment(context, divisor, std::move(streams)), round(schedule, shipment) {}
+        : mover(context, divisor, std::move(streams)), round(schedule, mover) {}
 
-    Shipment shipment;
+    TensorMover mover;
     Round round;
     uint8_t flags = 0;
     int64_t exchanges_before = 0;
   };
 
   void open_round(Opening opening) override;
-  void expect(const std::vector<int>& awaited, Doubt doubt) override;
+  void expect(const std::vector<int>& awaited, HoldReason reason) override;
   void before_mark(int id) override;
   void after_mark(int id) override;
   void settle(int id) override;
@@ -110,8 +110,8 @@ class Reducer final : public Observer, private Vigil {
   void still_waiting(double seconds, int peer) override;
 
   bool are_foreign_collectives_safe() const;
-  const char* reason_to_hold(Doubt doubt) const;
-  void finish_round(std::optional<Fault> complaint);
+  const char* explain_holding(HoldReason reason) const;
+  void finish_round(std::optional<Fault> error);
   void record(const Outcome& outcome);
   void end_round();
   // For when the ranks are out of step, so that the group's collectives may never complete.
@@ -126,7 +126,7 @@ class Reducer final : public Observer, private Vigil {
   void communicate(Step&& step);
   Fault explain(const GroupError& error);
 
-  const Team team_;
+  const Ranks ranks_;
   const Options options_;
   const std::unique_ptr<Owner> owner_;
   Registry registry_;

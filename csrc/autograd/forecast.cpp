@@ -18,7 +18,7 @@ bool is_custom_function(const Node& node) {
   return answers[type] = std::strstr(type, "PyNode") || std::strstr(type, "CppNode");
 }
 
-std::pair<uint64_t, uint64_t> birth_of(const Node* node) {
+std::pair<uint64_t, uint64_t> creation_order_of(const Node* node) {
   return {node->thread_id(), node->sequence_nr()};
 }
 
@@ -26,19 +26,21 @@ std::pair<uint64_t, uint64_t> birth_of(const Node* node) {
 
 void History::note_reentry(const Node& suspended) {
   has_reentered = true;
-  if (is_custom_function(suspended)) opaque_functions.insert(suspended.name());
+  if (is_custom_function(suspended)) reentrant_functions.insert(suspended.name());
 }
 
-Forecast::Forecast(Forwards& log, const IdsByTensor& ids, History& history, bool all_are_wary)
-    : history_(history), states_(history.wary.size()) {
+Forecast::Forecast(Forwards& log, const IdsByTensor& ids, History& history,
+                   bool all_are_unpredictable)
+    : history_(history), states_(history.is_unpredictable.size()) {
   survey(log, ids);
-  if (opaque_nodes.empty()) return;
-  tie();
+  if (reentrant_nodes.empty()) return;
+  attribute_hidden_uses();
   for (size_t id = 0; id < states_.size(); ++id) {
-    if (all_are_wary || history_.wary[id]) wary_.push_back(static_cast<int>(id));
+    if (all_are_unpredictable || history_.is_unpredictable[id])
+      unpredictable_.push_back(static_cast<int>(id));
   }
-  awaited_.insert(awaited_.end(), wary_.begin(), wary_.end());
-  unfinished_opaque_ = opaque_nodes.size();
+  awaited_.insert(awaited_.end(), unpredictable_.begin(), unpredictable_.end());
+  unfinished_reentrant_nodes_ = reentrant_nodes.size();
 }
 
 void Forecast::survey(Forwards& log, const IdsByTensor& ids) {
@@ -58,30 +60,31 @@ void Forecast::survey(Forwards& log, const IdsByTensor& ids) {
     if (!is_custom_function(node)) return;
     const std::string name = node.name();
     has_new_function |= history_.known_functions.insert(name).second;
-    if (history_.opaque_functions.count(name)) opaque_nodes.push_back(&node);
+    if (history_.reentrant_functions.count(name)) reentrant_nodes.push_back(&node);
   });
 }
 
-// A use belongs to the newest node of the graph that is not newer than it, if that node is opaque.
-// Nested Functions take sequence numbers too, so the use's own number may name no node.
-void Forecast::tie() {
-  std::vector<std::pair<uint64_t, uint64_t>> births;
-  for_each_node([&](const Node& node) { births.push_back(birth_of(&node)); });
-  std::sort(births.begin(), births.end());
-  std::map<std::pair<uint64_t, uint64_t>, size_t> opaque_by_birth;
-  for (size_t at = 0; at < opaque_nodes.size(); ++at)
-    opaque_by_birth[birth_of(opaque_nodes[at])] = at;
+// A use belongs to the newest node of the graph that is not newer than it, if that node is
+// reentrant. Nested Functions take sequence numbers too, so the use's own number may name no node.
+void Forecast::attribute_hidden_uses() {
+  std::vector<std::pair<uint64_t, uint64_t>> creations;
+  for_each_node([&](const Node& node) { creations.push_back(creation_order_of(&node)); });
+  std::sort(creations.begin(), creations.end());
+  std::map<std::pair<uint64_t, uint64_t>, size_t> reentrant_by_creation;
+  for (size_t at = 0; at < reentrant_nodes.size(); ++at)
+    reentrant_by_creation[creation_order_of(reentrant_nodes[at])] = at;
 
-  tied_.resize(opaque_nodes.size());
+  used_by_.resize(reentrant_nodes.size());
   for (const Forward* forward : forwards) {
     for (const Forward::Use& use : forward->hidden_uses) {
-      const auto newer =
-          std::upper_bound(births.begin(), births.end(), std::pair(forward->thread, use.node));
-      if (newer == births.begin()) continue;
-      const auto owner = opaque_by_birth.find(*std::prev(newer));
-      if (owner == opaque_by_birth.end() || !forward->made(*opaque_nodes[owner->second])) continue;
-      tied_[owner->second].push_back(use.id);
-      ++states_[use.id].ties;
+      const auto newer = std::upper_bound(creations.begin(), creations.end(),
+                                          std::pair(forward->thread, use.node));
+      if (newer == creations.begin()) continue;
+      const auto owner = reentrant_by_creation.find(*std::prev(newer));
+      if (owner == reentrant_by_creation.end() || !forward->made(*reentrant_nodes[owner->second]))
+        continue;
+      used_by_[owner->second].push_back(use.id);
+      ++states_[use.id].pending_uses;
       awaited_.push_back(use.id);
     }
   }
@@ -91,15 +94,17 @@ bool Forecast::marked(int id) {
   if (id >= static_cast<int>(states_.size())) return false;
   State& state = states_[id];
   if (current_task() == task) return state.outer_marks-- > 0;
-  history_.wary[id] = state.ties == 0 || (state.has_inner_mark && history_.wary[id]);
+  history_.is_unpredictable[id] =
+      state.pending_uses == 0 || (state.has_inner_mark && history_.is_unpredictable[id]);
   state.has_inner_mark = true;
   return false;
 }
 
-std::vector<int> Forecast::finished(size_t opaque) {
-  std::vector<int> ids = std::move(tied_[opaque]);
-  for (int id : ids) --states_[id].ties;
-  if (--unfinished_opaque_ == 0) ids.insert(ids.end(), wary_.begin(), wary_.end());
+std::vector<int> Forecast::finished(size_t reentrant) {
+  std::vector<int> ids = std::move(used_by_[reentrant]);
+  for (int id : ids) --states_[id].pending_uses;
+  if (--unfinished_reentrant_nodes_ == 0)
+    ids.insert(ids.end(), unpredictable_.begin(), unpredictable_.end());
   return ids;
 }
 

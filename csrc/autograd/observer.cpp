@@ -4,11 +4,11 @@ namespace flexreduce {
 namespace {
 
 // Every wrapper in the process, by turn.
-class Roll {
+class ObserverList {
  public:
-  static Roll& get() {
-    static auto* const roll = new Roll;
-    return *roll;
+  static ObserverList& get() {
+    static auto* const list = new ObserverList;
+    return *list;
   }
 
   uint64_t enter(Observer* observer) {
@@ -39,9 +39,9 @@ class Roll {
 
 }  // namespace
 
-Observer::Observer() : turn_(Roll::get().enter(this)) {}
+Observer::Observer() : turn_(ObserverList::get().enter(this)) {}
 
-Observer::~Observer() { Roll::get().leave(turn_); }
+Observer::~Observer() { ObserverList::get().leave(turn_); }
 
 template <class Call>
 auto Observer::as_hook(Call call) {
@@ -61,7 +61,7 @@ void Observer::detach() {
 void Observer::track(int id, const at::Tensor& parameter) {
   if (id >= static_cast<int>(tracked_.size())) {
     tracked_.resize(id + 1);
-    history_.wary.resize(id + 1);
+    history_.is_unpredictable.resize(id + 1);
   }
   Tracked& tracked = tracked_[id];
   if (!tracked.parameter.is_same(parameter)) {
@@ -183,22 +183,23 @@ void Observer::open(Opening opening, Forward* through) {
   RECORD_USER_SCOPE("flexreduce::open");
   open_round(opening);
   backward_->is_open = true;
-  const auto forecast = std::make_shared<Forecast>(forwards_, ids_, history_, !are_ties_trusted_);
+  const auto forecast =
+      std::make_shared<Forecast>(forwards_, ids_, history_, !are_predicted_uses_trusted_);
   has_surveyed_ = true;
   for (Forward* maker : forecast->forwards) {
     if (maker->standing == Forward::kUnspent) maker->standing = Forward::kSpent;
   }
   for (const auto& [node, id] : forecast->accumulators) {
     const auto& hooked = tracked_[id].accumulator;
-    if (!hooked || hooked->get() != node) adopt_stray(*node, id);
+    if (!hooked || hooked->get() != node) hook_replaced_accumulator(*node, id);
   }
 
-  const Doubt doubt = doubt_about(*forecast, through);
-  expect(forecast->awaited(), doubt);
-  if (doubt == Doubt::kInnerBackward) return;
+  const HoldReason reason = find_hold_reason(*forecast, through);
+  expect(forecast->awaited(), reason);
+  if (reason == HoldReason::kInnerBackward) return;
   backward_->forecast = forecast;
-  for (size_t at = 0; at < forecast->opaque_nodes.size(); ++at) {
-    add_post_hook(*forecast->opaque_nodes[at],
+  for (size_t at = 0; at < forecast->reentrant_nodes.size(); ++at) {
+    add_post_hook(*forecast->reentrant_nodes[at],
                   as_hook([weak = std::weak_ptr(forecast), at](Observer& self) {
                     const std::shared_ptr<Forecast> own = weak.lock();
                     if (!own || own->task != current_task()) return;
@@ -208,7 +209,7 @@ void Observer::open(Opening opening, Forward* through) {
 }
 
 // The graph holds an accumulator that the parameter has since replaced, or that is new to us.
-void Observer::adopt_stray(Node& accumulator, int id) {
+void Observer::hook_replaced_accumulator(Node& accumulator, int id) {
   const at::Tensor& parameter = tracked_[id].parameter;
   const at::TensorOptions was = accumulator.input_metadata(0).options();
   if (was.device() != parameter.device() || was.dtype() != parameter.dtype()) {
@@ -217,21 +218,23 @@ void Observer::adopt_stray(Node& accumulator, int id) {
   }
   // If it is running, it has our hooks: one of them brought us here.
   if (&accumulator == torch::autograd::get_current_node().get()) return;
-  backward_->strays.push_back(hook_accumulator(accumulator.getptr(), id));
+  backward_->replaced_accumulators.push_back(hook_accumulator(accumulator.getptr(), id));
 }
 
-Observer::Doubt Observer::doubt_about(const Forecast& forecast, const Forward* through) const {
+Observer::HoldReason Observer::find_hold_reason(const Forecast& forecast,
+                                                const Forward* through) const {
   // A graph that no outermost forward made is most likely an inner one, and hides the rest.
   const auto is_outermost = [](const Forward* maker) { return maker->enclosing_task == kNoTask; };
   if (!(through && is_outermost(through)) &&
       std::none_of(forecast.forwards.begin(), forecast.forwards.end(), is_outermost)) {
-    return Doubt::kInnerBackward;
+    return HoldReason::kInnerBackward;
   }
   // The first wrapper also closes first, so its collectives precede the others' on every rank.
-  for (const auto& other : Roll::get().alive()) {
-    if (other->turn_ < turn_ && other->takes_part_in_current_task()) return Doubt::kOtherWrapper;
+  for (const auto& other : ObserverList::get().alive()) {
+    if (other->turn_ < turn_ && other->takes_part_in_current_task())
+      return HoldReason::kOtherWrapper;
   }
-  return forecast.has_new_function ? Doubt::kNewFunction : Doubt::kNone;
+  return forecast.has_new_function ? HoldReason::kNewFunction : HoldReason::kNone;
 }
 
 bool Observer::takes_part_in_current_task() {
@@ -240,7 +243,7 @@ bool Observer::takes_part_in_current_task() {
 }
 
 bool Observer::is_shared_with_another_wrapper(int id) const {
-  for (const auto& other : Roll::get().alive()) {
+  for (const auto& other : ObserverList::get().alive()) {
     const std::unique_lock lock(other->mutex, std::try_to_lock);
     if (other.get() == this) continue;
     if (!lock || other->ids_.count(tracked_[id].parameter.unsafeGetTensorImpl())) return true;

@@ -16,7 +16,7 @@ class Observer : public TaskWatcher, public std::enable_shared_from_this<Observe
  public:
   enum class Opening { kFresh, kRepeat, kEither };
   // Why the launch order cannot be trusted to this backward's graph.
-  enum class Doubt { kNone, kNewFunction, kOtherWrapper, kInnerBackward };
+  enum class HoldReason { kNone, kNewFunction, kOtherWrapper, kInnerBackward };
 
   ~Observer() override;
 
@@ -42,10 +42,10 @@ class Observer : public TaskWatcher, public std::enable_shared_from_this<Observe
   bool forget_unfinished_backward();
   // Off once a rank has joined, since it shadows only one round for each forward.
   void set_repeats_enabled(bool is_enabled) { are_repeats_enabled_ = is_enabled; }
-  void distrust_ties() { are_ties_trusted_ = false; }
+  void distrust_predicted_uses() { are_predicted_uses_trusted_ = false; }
 
   virtual void open_round(Opening opening) = 0;
-  virtual void expect(const std::vector<int>& awaited, Doubt doubt) = 0;
+  virtual void expect(const std::vector<int>& awaited, HoldReason reason) = 0;
   virtual void before_mark(int id) = 0;
   virtual void after_mark(int id) = 0;
   virtual void settle(int id) = 0;
@@ -61,7 +61,7 @@ class Observer : public TaskWatcher, public std::enable_shared_from_this<Observe
     bool is_quiet = false;  // It is meant not to synchronise.
     int first_marked = -1;
     std::shared_ptr<Forecast> forecast;
-    std::vector<std::unique_ptr<HookedNode>> strays;
+    std::vector<std::unique_ptr<HookedNode>> replaced_accumulators;
   };
   struct Tracked {
     at::Tensor parameter;
@@ -76,8 +76,8 @@ class Observer : public TaskWatcher, public std::enable_shared_from_this<Observe
   void consider_opening(Forward* through);
   bool task_accumulates_here() const;
   void open(Opening opening, Forward* through);
-  void adopt_stray(Node& accumulator, int id);
-  Doubt doubt_about(const Forecast& forecast, const Forward* through) const;
+  void hook_replaced_accumulator(Node& accumulator, int id);
+  HoldReason find_hold_reason(const Forecast& forecast, const Forward* through) const;
   bool takes_part_in_current_task();
   bool is_shared_with_another_wrapper(int id) const;
   bool leave_task(int task);
@@ -93,7 +93,7 @@ class Observer : public TaskWatcher, public std::enable_shared_from_this<Observe
   bool is_armed_ = false;
   bool is_sync_enabled_ = true;
   bool are_repeats_enabled_ = true;
-  bool are_ties_trusted_ = true;
+  bool are_predicted_uses_trusted_ = true;
   bool has_surveyed_ = false;
   bool is_detached_ = false;
 };

@@ -71,9 +71,9 @@ Buffer& Buffers::writable(int bucket, const std::vector<Write>& writes, Transpor
   if (current && !held_in(*current, writes).empty()) {
     std::swap(current, spare);
     // A variable that lingers from the last step holds one buffer. A growing list holds both.
-    const std::vector<int> hoarded = current ? held_in(*current, writes) : std::vector<int>();
-    for (int index : hoarded) registry_[index].is_hoarded = true;
-    if (!hoarded.empty()) current = nullptr;
+    const std::vector<int> kept = current ? held_in(*current, writes) : std::vector<int>();
+    for (int index : kept) registry_[index].is_kept_by_user = true;
+    if (!kept.empty()) current = nullptr;
   }
   if (!current) current = allocate(bucket, transport);
   return *current;

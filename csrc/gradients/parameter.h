@@ -36,10 +36,10 @@ struct Parameter {
   at::Tensor& grad() { return tensor.mutable_grad(); }
 
   at::Tensor tensor;
-  int index = -1;           // Its number on every rank, once they have agreed on one.
-  bool is_agreed = false;   // It has an index, and `signature` still describes it.
-  bool is_fresh = false;    // Autograd made `.grad`, and may share its memory with other tensors.
-  bool is_hoarded = false;  // The user keeps old gradients of it, which must not pin buckets.
+  int index = -1;          // Its number on every rank, once they have agreed on one.
+  bool is_agreed = false;  // It has an index, and `signature` still describes it.
+  bool is_fresh = false;   // Autograd made `.grad`, and may share its memory with other tensors.
+  bool is_kept_by_user = false;  // The user keeps old gradients of it, which must not pin buckets.
   Signature signature;
   std::string name;
 };

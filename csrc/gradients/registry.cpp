@@ -9,7 +9,7 @@
 namespace flexreduce {
 namespace {
 
-bool is_stranger(const Parameter& parameter) {
+bool is_new_or_changed(const Parameter& parameter) {
   return !parameter.is_agreed &&
          (parameter.tensor.requires_grad() || parameter.tensor.grad().defined());
 }
@@ -68,16 +68,18 @@ void Registry::check_signatures() {
   }
 }
 
-bool Registry::has_strangers() const { return std::any_of(all_.begin(), all_.end(), is_stranger); }
+bool Registry::has_new_parameters() const {
+  return std::any_of(all_.begin(), all_.end(), is_new_or_changed);
+}
 
-void Registry::enrol_strangers(Channel& channel) {
+void Registry::agree_on_new_parameters(Channel& channel) {
   Bytes mine;
   for (const Parameter& parameter : all_) {
-    if (!is_stranger(parameter)) continue;
+    if (!is_new_or_changed(parameter)) continue;
     mine += parameter.name + '\t' + describe(Signature(parameter.tensor)) + '\n';
   }
-  std::vector<Parameter*> strangers;
-  std::optional<Bytes> complaint;
+  std::vector<Parameter*> agreed;
+  std::optional<Bytes> error;
   for (const std::string& line : split_lines(channel.exchange(Topic::kLines, mine))) {
     const std::string name = line.substr(0, line.rfind('\t'));
     const std::string theirs = line.substr(name.size() + 1);
@@ -85,16 +87,16 @@ void Registry::enrol_strangers(Channel& channel) {
     const std::string ours =
         found == by_name_.end() ? "missing" : describe(Signature(found->second->tensor));
     if (ours != theirs) {
-      complaint = c10::str("parameter '", name, "' is ", ours, " on ", channel.team.my_name(),
-                           " but ", theirs,
-                           " on another rank. Add, cast or move it on every rank before the same "
-                           "step. This step's gradients are not all averaged");
+      error = c10::str("parameter '", name, "' is ", ours, " on ", channel.ranks.my_name(), " but ",
+                       theirs,
+                       " on another rank. Add, cast or move it on every rank before the same "
+                       "step. This step's gradients are not all averaged");
       break;
     }
-    strangers.push_back(found->second);
+    agreed.push_back(found->second);
   }
-  if (const auto heard = channel.hear_from_first(complaint)) throw Fault(Fault::kRefused, *heard);
-  for (Parameter* parameter : strangers) give_index(*parameter);
+  if (const auto heard = channel.from_lowest_rank(error)) throw Fault(Fault::kRefused, *heard);
+  for (Parameter* parameter : agreed) give_index(*parameter);
 }
 
 bool Registry::is_all_on_cpu() const {

@@ -1,6 +1,6 @@
 // The module's parameters, frozen ones included. An *id* is local, and given on first sight. An
-// *index* is the same on every rank. A *stranger* takes gradients but is new, or has changed since
-// the ranks agreed on it.
+// *index* is the same on every rank. A parameter counts as *new* if it takes gradients and the
+// ranks have not yet agreed on it, or on its present dtype, shape and device.
 #pragma once
 
 #include <deque>
@@ -24,9 +24,9 @@ class Registry {
   void update(const NamedTensors& parameters);
   void check_signatures();
 
-  bool has_strangers() const;
-  // Every rank must have every rank's strangers, in the same form, or all of them throw.
-  void enrol_strangers(Channel& channel);
+  bool has_new_parameters() const;
+  // Every rank must have every rank's new parameters, in the same form, or all of them throw.
+  void agree_on_new_parameters(Channel& channel);
 
   void prefetch(size_t index) const { prefetch_ahead(indexed_, index); }
   std::deque<Parameter>& all() { return all_; }

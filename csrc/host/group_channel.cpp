@@ -14,7 +14,7 @@ Bytes GroupChannel::finish() {
   const at::Tensor gathered = group_.gather(at::from_blob(header, {2}, at::kLong).clone());
   const auto headers = gathered.accessor<int64_t, 2>();
   int64_t longest = 0;
-  for (int peer = 0; peer < team.size(); ++peer) {
+  for (int peer = 0; peer < ranks.size(); ++peer) {
     check_topic(topic_, static_cast<char>(headers[peer][0]), peer);
     longest = std::max(longest, headers[peer][1]);
   }
@@ -23,7 +23,7 @@ Bytes GroupChannel::finish() {
   mine_.resize(longest);
   const at::Tensor all = group_.gather(at::from_blob(mine_.data(), {longest}, at::kByte).clone());
   const auto* messages = static_cast<const char*>(all.const_data_ptr());
-  for (int peer = 0; peer < team.size(); ++peer) {
+  for (int peer = 0; peer < ranks.size(); ++peer) {
     merge(topic_, merged, Bytes(messages + peer * longest, headers[peer][1]));
   }
   return merged;

@@ -10,7 +10,7 @@ namespace flexreduce {
 // collectives on every rank.
 class GroupChannel final : public Channel {
  public:
-  GroupChannel(Team team, Group& group) : Channel(std::move(team)), group_(group) {}
+  GroupChannel(Ranks ranks, Group& group) : Channel(std::move(ranks)), group_(group) {}
 
   Bytes finish() override;
 

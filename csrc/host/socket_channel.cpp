@@ -13,15 +13,16 @@ constexpr char kGivingUp = '!';
 
 }  // namespace
 
-SocketChannel::SocketChannel(Team members, const std::vector<int>& outgoing,
-                             const std::vector<int>& incoming, Vigil& vigil)
-    : Channel(std::move(members)), vigil_(vigil), hops_(outgoing.size()), hop_(hops_) {
-  const int size = team.size();
+SocketChannel::SocketChannel(Ranks members, const std::vector<int>& outgoing,
+                             const std::vector<int>& incoming, WaitMonitor& monitor)
+    : Channel(std::move(members)), monitor_(monitor), hops_(outgoing.size()), hop_(hops_) {
+  const int size = ranks.size();
   for (size_t hop = 0; hop < hops_; ++hop) {
-    links_.push_back(std::make_unique<Link>(outgoing[hop], (team.rank + (1 << hop)) % size));
+    links_.push_back(std::make_unique<Link>(outgoing[hop], (ranks.rank + (1 << hop)) % size));
   }
   for (size_t hop = 0; hop < hops_; ++hop) {
-    links_.push_back(std::make_unique<Link>(incoming[hop], (team.rank + size - (1 << hop)) % size));
+    links_.push_back(
+        std::make_unique<Link>(incoming[hop], (ranks.rank + size - (1 << hop)) % size));
   }
 }
 
@@ -40,7 +41,7 @@ void SocketChannel::progress() {
 
 Bytes SocketChannel::finish() {
   const auto is_sending = [](const auto& link) { return link->has_unsent(); };
-  Wait wait(vigil_);
+  Wait wait(monitor_);
   for (take_hops(); !is_done() || std::any_of(links_.begin(), links_.end(), is_sending);
        take_hops()) {
     if (!is_done() && incoming(hop_).closed_at) throw_lost(incoming(hop_));
@@ -92,12 +93,12 @@ void SocketChannel::throw_lost(const Link& link) const {
     }
   }
   if (link.error == ETIMEDOUT || link.error == EHOSTUNREACH || link.error == ENETUNREACH) {
-    throw Fault(Fault::kLost, team.name_of(link.peer) +
+    throw Fault(Fault::kLost, ranks.name_of(link.peer) +
                                   " is gone: its host no longer answers, so it has lost power or "
                                   "its network. Restart the job from its last checkpoint");
   }
   throw Fault(Fault::kLost,
-              team.name_of(link.peer) +
+              ranks.name_of(link.peer) +
                   " is gone: its process has ended, or has dropped its wrapper. Its own log says "
                   "why. If it ran out of batches first, train inside `with model.join():`");
 }

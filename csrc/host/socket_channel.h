@@ -13,8 +13,8 @@ namespace flexreduce {
 class SocketChannel final : public Channel {
  public:
   // Takes ownership of one connected socket for each hop in each direction.
-  SocketChannel(Team team, const std::vector<int>& outgoing, const std::vector<int>& incoming,
-                Vigil& vigil);
+  SocketChannel(Ranks ranks, const std::vector<int>& outgoing, const std::vector<int>& incoming,
+                WaitMonitor& monitor);
 
   void progress() override;
   Bytes finish() override;
@@ -34,7 +34,7 @@ class SocketChannel final : public Channel {
   Link& outgoing(size_t hop) { return *links_[hop]; }
   Link& incoming(size_t hop) { return *links_[hops_ + hop]; }
 
-  Vigil& vigil_;
+  WaitMonitor& monitor_;
   const size_t hops_;
   std::vector<std::unique_ptr<Link>> links_;
   Topic topic_ = Topic::kClose;

@@ -4,10 +4,10 @@
 
 namespace flexreduce {
 
-// Hears of every wait for another rank, so that none is silent or endless.
-class Vigil {
+// Is told of every long wait for another rank, so that it can log the wait or end it.
+class WaitMonitor {
  public:
-  virtual ~Vigil() = default;
+  virtual ~WaitMonitor() = default;
 
   // Throws to give up. `peer` is the rank that is awaited, or -1 if that is not known.
   virtual void still_waiting(double seconds, int peer) = 0;
@@ -21,20 +21,20 @@ class Wait {
   using Clock = std::chrono::steady_clock;
   static constexpr std::chrono::milliseconds kTick{50};
 
-  explicit Wait(Vigil& vigil) : vigil_(vigil) {}
+  explicit Wait(WaitMonitor& monitor) : monitor_(monitor) {}
   Wait(const Wait&) = delete;
-  ~Wait() { vigil_.seconds_waited += seconds(); }
+  ~Wait() { monitor_.seconds_waited += seconds(); }
 
   double seconds() const { return std::chrono::duration<double>(Clock::now() - start_).count(); }
 
   void tick(int peer = -1) {
     if (Clock::now() - last_tick_ < kTick) return;
     last_tick_ = Clock::now();
-    vigil_.still_waiting(seconds(), peer);
+    monitor_.still_waiting(seconds(), peer);
   }
 
  private:
-  Vigil& vigil_;
+  WaitMonitor& monitor_;
   const Clock::time_point start_ = Clock::now();
   Clock::time_point last_tick_ = start_;
 };

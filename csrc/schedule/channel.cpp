@@ -29,10 +29,10 @@ void merge(Topic topic, Bytes& mine, const Bytes& theirs) {
   }
 }
 
-std::optional<Bytes> Channel::hear_from_first(const std::optional<Bytes>& mine) {
+std::optional<Bytes> Channel::from_lowest_rank(const std::optional<Bytes>& mine) {
   Bytes message;
   if (mine) {
-    for (int shift = 24; shift >= 0; shift -= 8) message += static_cast<char>(team.rank >> shift);
+    for (int shift = 24; shift >= 0; shift -= 8) message += static_cast<char>(ranks.rank >> shift);
     message += *mine;
   }
   message = exchange(Topic::kFirst, std::move(message));
@@ -48,7 +48,7 @@ void Channel::check_topic(Topic mine, char theirs, int peer) const {
   };
   throw Fault(Fault::kLost,
               "the ranks are out of step: this rank is " + activity(static_cast<char>(mine)) +
-                  " while " + team.name_of(peer) + " is " + activity(theirs) +
+                  " while " + ranks.name_of(peer) + " is " + activity(theirs) +
                   ". Every rank must run the same number of synchronising backwards: a rank that "
                   "skips one calls sync_gradients(), and an extra one belongs under no_sync()");
 }

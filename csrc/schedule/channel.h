@@ -25,7 +25,7 @@ void merge(Topic topic, Bytes& mine, const Bytes& theirs);
 std::vector<std::string> split_lines(const Bytes& text);
 
 // The ranks of a group. Messages name them by their global rank, which is the one that users know.
-struct Team {
+struct Ranks {
   int rank;
   std::vector<int> global_ranks;
 
@@ -52,14 +52,14 @@ class Channel {
   }
 
   // The text of the lowest rank that has one.
-  std::optional<Bytes> hear_from_first(const std::optional<Bytes>& mine);
+  std::optional<Bytes> from_lowest_rank(const std::optional<Bytes>& mine);
 
   int64_t exchanges() const { return exchanges_; }
 
-  const Team team;
+  const Ranks ranks;
 
  protected:
-  explicit Channel(Team team) : team(std::move(team)) {}
+  explicit Channel(Ranks ranks) : ranks(std::move(ranks)) {}
 
   // Throws unless a peer's message belongs to the same kind of exchange as ours.
   void check_topic(Topic mine, char theirs, int peer) const;

@@ -27,7 +27,7 @@ void Round::open(const std::vector<int>& awaited, Pace pace, bool foreign_is_saf
   // A round that launches at close asks then, when it knows what it has.
   if (pace_ != Pace::kLaunch) return;
   plan_ = schedule_.standing_plan();
-  if (!plan_) ask_for(expected | cargo_.holding());
+  if (!plan_) ask_for(expected | mover_.holding());
 }
 
 void Round::ask_for(const Bits& wanted) {
@@ -51,17 +51,18 @@ void Round::settle(int parameter) {
   if (bucket < 0 || pace_ == Pace::kWait) return;
   if (is_agreeing_) channel_->progress();
   if (--unsettled_[bucket] > 0) return;
-  if (pace_ == Pace::kLaunch && !foreign_is_safe_ && cargo_.has_met_foreign()) pace_ = Pace::kStow;
+  if (pace_ == Pace::kLaunch && !foreign_is_safe_ && mover_.has_seen_foreign())
+    pace_ = Pace::kPackEarly;
   if (pace_ == Pace::kLaunch) {
     launch_settled();
   } else if (bucket >= next_bucket_) {
-    cargo_.stow(bucket);
+    mover_.pack_early(bucket);
   }
 }
 
 void Round::launch_settled() {
   while (next_bucket_ < static_cast<int>(unsettled_.size()) && unsettled_[next_bucket_] == 0) {
-    cargo_.launch(next_bucket_, agreed_plan());
+    mover_.launch(next_bucket_, agreed_plan());
     ++next_bucket_;
   }
 }
@@ -69,7 +70,7 @@ void Round::launch_settled() {
 const Plan& Round::agreed_plan() {
   if (!plan_ && !is_agreeing_) plan_ = schedule_.standing_plan();
   if (!plan_) {
-    if (!is_agreeing_) ask_for(cargo_.holding());
+    if (!is_agreeing_) ask_for(mover_.holding());
     is_agreeing_ = false;
     plan_ = schedule_.plan_for(Bits(channel_->finish()));
   }
@@ -86,37 +87,37 @@ std::vector<int> Round::last_arrivals() const {
   return {last.rbegin(), last.rend()};
 }
 
-Outcome Round::close(Channel& channel, uint8_t flags, std::optional<Fault> complaint) {
+Outcome Round::close(Channel& channel, uint8_t flags, std::optional<Fault> error) {
   channel_ = &channel;
   Outcome outcome;
   Summary& mine = outcome.mine;
   Summary& merged = outcome.merged;
   mine.flags = flags;
-  mine.set_if(Summary::kForeign, cargo_.has_met_foreign());
+  mine.set_if(Summary::kForeign, mover_.has_seen_foreign());
 
   const int first_bucket_at_close = next_bucket_;
   agreed_plan();
   unsettled_.assign(schedule_.layout().buckets().size(), 0);
   launch_settled();
 
-  const std::optional<std::string> refusal = cargo_.account(mine);
-  if (refusal && !complaint) complaint.emplace(Fault::kRefused, *refusal);
-  mine.set_if(Summary::kComplaint, complaint.has_value());
-  mine.set_if(Summary::kReorder, !complaint && schedule_.observe_arrivals(last_arrivals()));
+  const std::optional<std::string> refusal = mover_.account(mine);
+  if (refusal && !error) error.emplace(Fault::kRefused, *refusal);
+  mine.set_if(Summary::kError, error.has_value());
+  mine.set_if(Summary::kReorder, !error && schedule_.observe_arrivals(last_arrivals()));
   mine.set_graph(hash_of(arrivals_));
 
   size_t parameters = schedule_.items().size();
   channel.start(Topic::kClose, mine.encode(parameters));
-  cargo_.drain();
+  mover_.drain();
   merged = Summary::decode(channel.finish(), parameters);
-  cargo_.publish(merged.sent);
-  raise_any_complaint(mine, merged, complaint);
+  mover_.publish(merged.sent);
+  raise_any_error(mine, merged, error);
   count_traffic(outcome, first_bucket_at_close);
 
-  if (merged.has(Summary::kStrangers)) {
-    schedule_.set_items(cargo_.enrol_strangers());
+  if (merged.has(Summary::kNewParameters)) {
+    schedule_.set_items(mover_.agree_on_new_parameters());
     parameters = schedule_.items().size();
-    cargo_.account(mine);
+    mover_.account(mine);
     merged = Summary::decode(channel.exchange(Topic::kDetail, mine.encode(parameters)), parameters);
   }
 
@@ -124,7 +125,7 @@ Outcome Round::close(Channel& channel, uint8_t flags, std::optional<Fault> compl
   const Bits dense = merged.sent | merged.leftover;
   outcome.repaired = merged.leftover | (merged.sparse & dense);
   if (outcome.repaired.any() || merged.sparse.any()) {
-    cargo_.repair(outcome.repaired, merged.sparse - dense);
+    mover_.repair(outcome.repaired, merged.sparse - dense);
   }
   schedule_.learn(merged, dense, mine.has(Summary::kReorder), channel);
   return outcome;
@@ -144,19 +145,19 @@ void Round::count_traffic(Outcome& outcome, int first_bucket_at_close) const {
   }
 }
 
-void Round::raise_any_complaint(const Summary& mine, const Summary& merged,
-                                const std::optional<Fault>& complaint) {
-  if (merged.has(Summary::kComplaint)) {
+void Round::raise_any_error(const Summary& mine, const Summary& merged,
+                            const std::optional<Fault>& error) {
+  if (merged.has(Summary::kError)) {
     std::optional<Bytes> text;
-    if (complaint) text = static_cast<char>(complaint->kind) + Bytes(complaint->what());
-    text = channel_->hear_from_first(text);
+    if (error) text = static_cast<char>(error->kind) + Bytes(error->what());
+    text = channel_->from_lowest_rank(text);
     throw Fault(static_cast<Fault::Kind>(text->front()), text->substr(1));
   }
   if (merged.has(Summary::kFresh) && merged.has(Summary::kRepeat)) {
     std::optional<Bytes> name;
-    if (mine.has(Summary::kRepeat)) name = channel_->team.my_name();
+    if (mine.has(Summary::kRepeat)) name = channel_->ranks.my_name();
     throw Fault(Fault::kRefused,
-                *channel_->hear_from_first(name) +
+                *channel_->from_lowest_rank(name) +
                     " ran a second backward through one forward, while other ranks had gone on to "
                     "a new forward. A repeated backward synchronises too, so put one that only "
                     "some ranks run under no_sync(), then call sync_gradients() on all");

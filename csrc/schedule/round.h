@@ -11,35 +11,36 @@
 
 namespace flexreduce {
 
-// The gradients that a round moves. The reducer's are tensors, and the tests' are numbers.
-class Cargo {
+// Does to the gradients what a round decides. The reducer's moves tensors, and the tests' moves
+// numbers.
+class GradientMover {
  public:
-  virtual ~Cargo() = default;
+  virtual ~GradientMover() = default;
 
   // The parameters that have a dense gradient now.
   virtual Bits holding() = 0;
   // Whether someone else has issued a collective since the round opened.
-  virtual bool has_met_foreign() = 0;
+  virtual bool has_seen_foreign() = 0;
   // Moves a bucket's gradients into their slots without sending them, to save memory.
-  virtual void stow(int bucket) = 0;
+  virtual void pack_early(int bucket) = 0;
   // Sends a bucket's planned slots. What reaches them afterwards is left over.
   virtual void launch(int bucket, const Plan& plan) = 0;
-  // Fills in the sets, and the flag for strangers. Returns a reason to raise, if it finds one.
+  // Fills in the sets, and the flag for new parameters. Returns a reason to raise, if it finds one.
   virtual std::optional<std::string> account(Summary& summary) = 0;
   // Does this rank's share of the launched work, which its peers may be waiting for.
   virtual void drain() = 0;
   // Waits for the launched buckets, and makes the means in these slots the gradients.
   virtual void publish(const Bits& sent) = 0;
   // Agrees on new and changed parameters, and returns all items. Throws on every rank or on none.
-  virtual std::vector<Item> enrol_strangers() = 0;
+  virtual std::vector<Item> agree_on_new_parameters() = 0;
   // Adds the mean of what was left over.
   virtual void repair(const Bits& dense, const Bits& sparse) = 0;
 };
 
 enum class Pace {
-  kLaunch,  // A bucket launches when it and all before it are settled.
-  kStow,    // Buckets launch at close, but are filled as they settle.
-  kWait,    // Nothing is touched before the close.
+  kLaunch,     // A bucket launches when it and all before it are settled.
+  kPackEarly,  // Buckets launch at close, but are filled as they settle.
+  kWait,       // Nothing is touched before the close.
 };
 
 // What a round did, for the statistics.
@@ -56,7 +57,7 @@ struct Outcome {
 
 class Round {
  public:
-  Round(Schedule& schedule, Cargo& cargo) : schedule_(schedule), cargo_(cargo) {}
+  Round(Schedule& schedule, GradientMover& mover) : schedule_(schedule), mover_(mover) {}
 
   // `awaited` names a parameter once for each `settle` that is to come for it. With Pace::kLaunch,
   // `channel` must be there. `foreign_is_safe` promises equal graphs on all ranks.
@@ -69,9 +70,9 @@ class Round {
 
   bool has_launched() const { return next_bucket_ > 0; }
 
-  // `flags` are the Summary flags that only the caller knows. Any rank's complaint is thrown on
+  // `flags` are the Summary flags that only the caller knows. Any rank's error is thrown on
   // every rank, after the sent gradients are published and before the rest are repaired.
-  Outcome close(Channel& channel, uint8_t flags, std::optional<Fault> complaint);
+  Outcome close(Channel& channel, uint8_t flags, std::optional<Fault> error);
 
  private:
   void launch_settled();
@@ -79,11 +80,11 @@ class Round {
   const Plan& agreed_plan();
   std::vector<int> last_arrivals() const;
   void count_traffic(Outcome& outcome, int first_bucket_at_close) const;
-  void raise_any_complaint(const Summary& mine, const Summary& merged,
-                           const std::optional<Fault>& complaint);
+  void raise_any_error(const Summary& mine, const Summary& merged,
+                       const std::optional<Fault>& error);
 
   Schedule& schedule_;
-  Cargo& cargo_;
+  GradientMover& mover_;
   Channel* channel_ = nullptr;
   Pace pace_ = Pace::kWait;
   bool foreign_is_safe_ = false;

@@ -82,14 +82,14 @@ void Schedule::learn(const Summary& merged, const Bits& dense, bool proposed_ord
     last_dense_ = dense;
   }
 
-  const Bits homeless = dense - layout_.slotted();
+  const Bits without_slot = dense - layout_.slotted();
   if (policy_.is_fixed && completed_rounds_ > 0) {
-    if (homeless.any()) {
+    if (without_slot.any()) {
       Layout grown = layout_;
-      grown.append(only(agreed_order_, homeless), items_, policy_.sizes);
+      grown.append(only(agreed_order_, without_slot), items_, policy_.sizes);
       adopt(std::move(grown));
     }
-  } else if (merged.has(Summary::kReorder) || homeless.any()) {
+  } else if (merged.has(Summary::kReorder) || without_slot.any()) {
     if (merged.has(Summary::kReorder)) {  // Backing off bounds the cost where no order is right.
       next_reorder_round_ = completed_rounds_ + reorder_pause_;
       reorder_pause_ *= 4;
@@ -98,9 +98,9 @@ void Schedule::learn(const Summary& merged, const Bits& dense, bool proposed_ord
     if (proposed_order || !merged.has(Summary::kReorder)) {
       proposal = to_bytes(arrival_order_.parameters());
     }
-    agreed_order_ = from_bytes<int>(*channel.hear_from_first(proposal));
+    agreed_order_ = from_bytes<int>(*channel.from_lowest_rank(proposal));
     arrival_order_.reset(agreed_order_);
-    adopt(lay_out(agreed_order_, layout_.slotted() | homeless));
+    adopt(lay_out(agreed_order_, layout_.slotted() | without_slot));
   }
   ++completed_rounds_;
 }

@@ -7,14 +7,14 @@ namespace flexreduce {
 // The close message: what one rank did in a round or, once ORed, what any rank did.
 struct Summary {
   enum Flag : uint8_t {
-    kFresh = 1,         // The first backward of a forward.
-    kRepeat = 2,        // A further backward of the same forward.
-    kComplaint = 4,     // The round must raise. The text follows in another exchange.
-    kForeign = 8,       // Someone else issued a collective during the round.
-    kStrangers = 16,    // A parameter is new, or has changed since the ranks agreed on it.
-    kReorder = 32,      // The layout does not fit the arrival order.
-    kKeepBuffers = 64,  // The next forward is not to broadcast the module's buffers.
-    kShadow = 128,      // A rank has joined, and only shadows the others.
+    kFresh = 1,           // The first backward of a forward.
+    kRepeat = 2,          // A further backward of the same forward.
+    kError = 4,           // The round must raise. The text follows in another exchange.
+    kForeign = 8,         // Someone else issued a collective during the round.
+    kNewParameters = 16,  // A parameter is new, or has changed since the ranks agreed on it.
+    kReorder = 32,        // The layout does not fit the arrival order.
+    kKeepBuffers = 64,    // The next forward is not to broadcast the module's buffers.
+    kShadow = 128,        // A rank has joined, and only shadows the others.
   };
 
   bool has(Flag flag) const { return flags & flag; }

@@ -7,12 +7,12 @@
 
 namespace flexreduce {
 
-Group::Group(GroupPtr group, c10::Device home, Vigil& vigil)
-    : group_(std::move(group)), home_(home), vigil_(vigil) {
+Group::Group(GroupPtr group, c10::Device home, WaitMonitor& monitor)
+    : group_(std::move(group)), home_(home), monitor_(monitor) {
   for (c10::Device device : group_->getDeviceTypes()) device_types_.push_back(device.type());
 }
 
-at::Tensor Group::carriable(const at::Tensor& tensor) const {
+at::Tensor Group::on_served_device(const at::Tensor& tensor) const {
   // A group written in Python lists no devices, and takes what it is given.
   const bool has_backend = device_types_.empty() || has_backend_for(tensor.device().type());
   // NCCL serves only one GPU if it was given a `device_id`, and always from torch 2.15.
@@ -22,7 +22,7 @@ at::Tensor Group::carriable(const at::Tensor& tensor) const {
 }
 
 void Group::start_sum(const at::Tensor& tensor) {
-  std::vector<at::Tensor> carried{carriable(tensor)};
+  std::vector<at::Tensor> carried{on_served_device(tensor)};
   // Both of torch's NCCL backends make their own stream wait for the current one before they start,
   // and hold the tensor until `wait`.
   sums_.push_back({group_->allreduce(carried), tensor, carried[0]});
@@ -45,7 +45,7 @@ void Group::finish_sums() {
 }
 
 at::Tensor Group::gather(const at::Tensor& mine) {
-  std::vector<at::Tensor> inputs{carriable(mine).contiguous()};
+  std::vector<at::Tensor> inputs{on_served_device(mine).contiguous()};
   std::vector<int64_t> sizes{group_->getSize()};
   sizes.insert(sizes.end(), mine.sizes().begin(), mine.sizes().end());
   const at::Tensor all = at::empty(sizes, inputs[0].options());
@@ -92,7 +92,7 @@ void Group::block_until_complete(c10::ivalue::Future& future) {
     signal->changed.notify_all();
   });
   // A future counts as complete before its callbacks have run, and an earlier one may block.
-  for (Wait wait(vigil_); !future.completed(); wait.tick()) {
+  for (Wait wait(monitor_); !future.completed(); wait.tick()) {
     std::unique_lock lock(signal->mutex);
     if (signal->changed.wait_for(lock, Wait::kTick, [&] { return signal->is_set; })) return;
   }

@@ -20,7 +20,7 @@ struct GroupError : std::runtime_error {
 class Group {
  public:
   // Tensors on a device that the group does not serve travel through `home`.
-  Group(GroupPtr group, c10::Device home, Vigil& vigil);
+  Group(GroupPtr group, c10::Device home, WaitMonitor& monitor);
 
   int rank() const { return group_->getRank(); }
   int size() const { return group_->getSize(); }
@@ -45,14 +45,14 @@ class Group {
 
   bool has_backend_for(c10::DeviceType type) const;
   bool uses_gloo_for(c10::DeviceType type) const;
-  at::Tensor carriable(const at::Tensor& tensor) const;
+  at::Tensor on_served_device(const at::Tensor& tensor) const;
   void await(c10d::Work& work, c10::Device device);
   void block_until_complete(c10::ivalue::Future& future);
 
   const GroupPtr group_;
   const c10::Device home_;
   std::vector<c10::DeviceType> device_types_;
-  Vigil& vigil_;
+  WaitMonitor& monitor_;
   std::vector<Sum> sums_;
 };
 

@@ -10,8 +10,8 @@ namespace {
 
 class SharedMemoryTransport final : public Transport {
  public:
-  SharedMemoryTransport(int descriptor, Group& group, Vigil& vigil)
-      : sum_(descriptor, group.rank(), group.size(), vigil), group_(group) {}
+  SharedMemoryTransport(int descriptor, Group& group, WaitMonitor& monitor)
+      : sum_(descriptor, group.rank(), group.size(), monitor), group_(group) {}
 
   const char* name() const override { return "shared_memory"; }
 
@@ -58,9 +58,9 @@ class SharedMemoryTransport final : public Transport {
 
   // A bucket for which some rank found no shared memory goes through the process group.
   void finish() override {
-    for (const SharedSum::Offer& offer : std::exchange(not_summed_, {})) {
-      pack(c10::kCPU, offer.dtype, offer.dtype, offer.weight, offer.slots);
-      const auto is_it = [&](const auto& started) { return started.first == offer.bucket; };
+    for (const SharedSum::PostedBucket& posted : std::exchange(not_summed_, {})) {
+      pack(c10::kCPU, posted.dtype, posted.dtype, posted.weight, posted.slots);
+      const auto is_it = [&](const auto& started) { return started.first == posted.bucket; };
       group_.start_sum(std::find_if(started_.begin(), started_.end(), is_it)->second);
       has_run_out_of_memory_ = true;
     }
@@ -74,15 +74,15 @@ class SharedMemoryTransport final : public Transport {
   SharedSum sum_;
   Group& group_;
   std::vector<std::pair<int, at::Tensor>> started_;  // This round's buckets, with their indices.
-  std::vector<SharedSum::Offer> not_summed_;
+  std::vector<SharedSum::PostedBucket> not_summed_;
   bool has_run_out_of_memory_ = false;
 };
 
 }  // namespace
 
 std::unique_ptr<Transport> make_shared_memory_transport(int descriptor, Group& group,
-                                                        Vigil& vigil) {
-  return std::make_unique<SharedMemoryTransport>(descriptor, group, vigil);
+                                                        WaitMonitor& monitor) {
+  return std::make_unique<SharedMemoryTransport>(descriptor, group, monitor);
 }
 
 }  // namespace flexreduce

@@ -53,10 +53,10 @@ struct SharedSum::Board {
   int64_t blocks[kMostSharedBuckets];
 };
 
-SharedSum::SharedSum(int descriptor, int rank, int world, Vigil& vigil)
+SharedSum::SharedSum(int descriptor, int rank, int world, WaitMonitor& monitor)
     : rank_(rank),
       world_(world),
-      vigil_(vigil),
+      monitor_(monitor),
       arena_(std::make_shared<Arena>(descriptor, rank, world)),
       own_board_(arena_->allocate(sizeof(Board))) {
   if (!own_board_) throw std::system_error(ENOSPC, std::generic_category(), "fallocate");
@@ -85,33 +85,33 @@ bool SharedSum::is_shared_by_all(int bucket) const {
   return true;
 }
 
-std::pair<char*, char*> SharedSum::slice_of(const Offer& offer) const {
-  const int64_t bytes = offer.count * c10::elementSize(offer.dtype);
+std::pair<char*, char*> SharedSum::slice_of(const PostedBucket& posted) const {
+  const int64_t bytes = posted.count * c10::elementSize(posted.dtype);
   const int64_t lines = (bytes + kCacheLine - 1) / kCacheLine;
-  const auto edge = [&](int rank) { return offer.values + lines * rank / world_ * kCacheLine; };
+  const auto edge = [&](int rank) { return posted.values + lines * rank / world_ * kCacheLine; };
   return {edge(rank_), edge(rank_ + 1)};
 }
 
-void SharedSum::post(Offer offer) {
-  if (offer.bucket < kMostSharedBuckets) {
-    board(rank_).blocks[offer.bucket] = offer.block ? arena_->offset_of(offer.block) : kPrivate;
+void SharedSum::post(PostedBucket posted) {
+  if (posted.bucket < kMostSharedBuckets) {
+    board(rank_).blocks[posted.bucket] = posted.block ? arena_->offset_of(posted.block) : kPrivate;
   }
-  if (auto* header = reinterpret_cast<BlockHeader*>(offer.block)) {
-    header->weight = offer.weight;
+  if (auto* header = reinterpret_cast<BlockHeader*>(posted.block)) {
+    header->weight = posted.weight;
     char* present = header->present();
-    for (const Span& slot : offer.slots) *present++ = slot.source != nullptr;
+    for (const Span& slot : posted.slots) *present++ = slot.source != nullptr;
   }
   // The last rank to post can sum its slice at once, straight from the gradients.
-  copy_in(offer, all_have_posted(posted_ + 1, rank_) && is_shared_by_all(offer.bucket));
+  copy_in(posted, all_have_posted(posted_ + 1, rank_) && is_shared_by_all(posted.bucket));
   board(rank_).posted.advance_to(++posted_);
-  waiting_.push_back(std::move(offer));
+  waiting_.push_back(std::move(posted));
   sum_posted();
 }
 
-void SharedSum::copy_in(Offer& offer, bool leave_own_slice) const {
-  const auto [slice_start, slice_end] = slice_of(offer);
-  const int64_t width = c10::elementSize(offer.dtype);
-  for (Span& slot : offer.slots) {
+void SharedSum::copy_in(PostedBucket& posted, bool leave_own_slice) const {
+  const auto [slice_start, slice_end] = slice_of(posted);
+  const int64_t width = c10::elementSize(posted.dtype);
+  for (Span& slot : posted.slots) {
     if (slot.source == nullptr || slot.source == slot.target) continue;
     char* const start = static_cast<char*>(slot.target);
     char* const end = start + slot.count * width;
@@ -141,22 +141,23 @@ void SharedSum::sum_posted() {
   }
 }
 
-void SharedSum::sum_slice(const Offer& offer) {
-  const auto [slice_start, slice_end] = slice_of(offer);
-  const int64_t width = c10::elementSize(offer.dtype);
+void SharedSum::sum_slice(const PostedBucket& posted) {
+  const auto [slice_start, slice_end] = slice_of(posted);
+  const int64_t width = c10::elementSize(posted.dtype);
   std::vector<char*> blocks;
   for (int rank = 0; rank < world_; ++rank) {
-    blocks.push_back(arena_->at(board(rank).blocks[offer.bucket]));
+    blocks.push_back(arena_->at(board(rank).blocks[posted.bucket]));
   }
-  if (prefaulted_.size() <= static_cast<size_t>(offer.bucket)) prefaulted_.resize(offer.bucket + 1);
-  if (std::exchange(prefaulted_[offer.bucket], blocks) != blocks) {
-    const int64_t bytes = std::min(slice_end, offer.values + offer.count * width) - slice_start;
-    for (char* block : blocks) arena_->prefault(block + (slice_start - offer.block), bytes);
+  if (prefaulted_.size() <= static_cast<size_t>(posted.bucket))
+    prefaulted_.resize(posted.bucket + 1);
+  if (std::exchange(prefaulted_[posted.bucket], blocks) != blocks) {
+    const int64_t bytes = std::min(slice_end, posted.values + posted.count * width) - slice_start;
+    for (char* block : blocks) arena_->prefault(block + (slice_start - posted.block), bytes);
   }
   std::vector<Term> terms;
   std::vector<void*> targets(world_);
-  for (size_t position = 0; position < offer.slots.size(); ++position) {
-    const Span& slot = offer.slots[position];
+  for (size_t position = 0; position < posted.slots.size(); ++position) {
+    const Span& slot = posted.slots[position];
     char* const slot_start = static_cast<char*>(slot.target);
     char* const start = std::max(slot_start, slice_start);
     char* const end = std::min(slot_start + slot.count * width, slice_end);
@@ -164,17 +165,17 @@ void SharedSum::sum_slice(const Offer& offer) {
     terms.clear();
     for (int rank = 0; rank < world_; ++rank) {
       auto* header = reinterpret_cast<BlockHeader*>(blocks[rank]);
-      targets[rank] = blocks[rank] + (start - offer.block);
+      targets[rank] = blocks[rank] + (start - posted.block);
       if (!header->present()[position]) continue;
       const void* values = targets[rank];
       if (rank == rank_) values = static_cast<const char*>(slot.source) + (start - slot_start);
       terms.push_back({values, header->weight});
     }
-    if (!terms.empty()) weighted_sum(offer.dtype, (end - start) / width, terms, targets);
+    if (!terms.empty()) weighted_sum(posted.dtype, (end - start) / width, terms, targets);
   }
 }
 
-std::vector<SharedSum::Offer> SharedSum::drain() {
+std::vector<SharedSum::PostedBucket> SharedSum::drain() {
   while (!waiting_.empty()) {
     await(&Board::posted, summed_ + 1);
     sum_posted();
@@ -184,7 +185,7 @@ std::vector<SharedSum::Offer> SharedSum::drain() {
 }
 
 void SharedSum::await(Counter Board::* counter, uint32_t count) {
-  Wait wait(vigil_);
+  Wait wait(monitor_);
   for (int rank = 0; rank < world_; ++rank) {
     Counter& theirs = board(rank).*counter;
     while (!theirs.has_reached(count)) {

@@ -20,7 +20,7 @@ namespace flexreduce {
 
 class SharedSum {
  public:
-  struct Offer {
+  struct PostedBucket {
     int bucket;
     char* block;  // From `allocate`, or null if the bucket is in private memory.
     char* values;
@@ -31,7 +31,7 @@ class SharedSum {
   };
 
   // Throws std::system_error if there is no room even for the counters.
-  SharedSum(int descriptor, int rank, int world, Vigil& vigil);
+  SharedSum(int descriptor, int rank, int world, WaitMonitor& monitor);
 
   // A block is a header, then the values.
   static int64_t header_bytes(size_t slots);
@@ -39,10 +39,10 @@ class SharedSum {
   bool is_shared(const char* address) const { return arena_->contains(address); }
 
   // Never waits for a peer. The sources are not needed after it returns.
-  void post(Offer offer);
+  void post(PostedBucket posted);
   // Waits until all that was posted is summed. Returns the offers that were not, because some rank
   // had no shared memory for them. All ranks get the same ones, with their values in place.
-  std::vector<Offer> drain();
+  std::vector<PostedBucket> drain();
 
  private:
   struct Counter;
@@ -51,21 +51,21 @@ class SharedSum {
   Board& board(int rank) const;
   bool all_have_posted(uint32_t count, int except = -1) const;
   bool is_shared_by_all(int bucket) const;
-  std::pair<char*, char*> slice_of(const Offer& offer) const;
-  void copy_in(Offer& offer, bool leave_own_slice) const;
+  std::pair<char*, char*> slice_of(const PostedBucket& posted) const;
+  void copy_in(PostedBucket& posted, bool leave_own_slice) const;
   void sum_posted();
-  void sum_slice(const Offer& offer);
+  void sum_slice(const PostedBucket& posted);
   void await(Counter Board::* counter, uint32_t count);
 
   const int rank_;
   const int world_;
-  Vigil& vigil_;
+  WaitMonitor& monitor_;
   const std::shared_ptr<Arena> arena_;
   const std::shared_ptr<char> own_board_;
   uint32_t posted_ = 0;
   uint32_t summed_ = 0;
-  std::deque<Offer> waiting_;
-  std::vector<Offer> declined_;
+  std::deque<PostedBucket> waiting_;
+  std::vector<PostedBucket> declined_;
   std::vector<std::vector<char*>> prefaulted_;  // Every rank's block, by bucket.
 };
 

@@ -32,11 +32,11 @@ at::Tensor gather_rows(const at::Tensor& mine, const std::vector<int64_t>& count
 at::Tensor sum_sparse(const at::Tensor& mine, double scale, at::IntArrayRef sizes,
                       const at::TensorOptions& options, Channel& channel, Group& group) {
   // Each rank's number of rows, then a bit for its number of sparse dimensions.
-  std::vector<int64_t> counts(channel.team.size() + 1);
+  std::vector<int64_t> counts(channel.ranks.size() + 1);
   at::Tensor local;
   if (mine.defined()) {
     local = mine.detach().coalesce();
-    counts[channel.team.rank] = local._nnz();
+    counts[channel.ranks.rank] = local._nnz();
     counts.back() = int64_t{1} << local.sparse_dim();
   }
   counts = from_bytes<int64_t>(channel.exchange(Topic::kDetail, to_bytes(counts)));

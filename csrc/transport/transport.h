@@ -83,7 +83,8 @@ class Transport {
 
 std::unique_ptr<Transport> make_process_group_transport(Group& group);
 // Takes ownership of the descriptor. Throws std::system_error if its file cannot be used.
-std::unique_ptr<Transport> make_shared_memory_transport(int descriptor, Group& group, Vigil& vigil);
+std::unique_ptr<Transport> make_shared_memory_transport(int descriptor, Group& group,
+                                                        WaitMonitor& monitor);
 std::unique_ptr<Transport> make_comm_hook_transport(std::unique_ptr<c10d::CommHookInterface> hook,
                                                     Group& group);
 

@@ -24,13 +24,13 @@ def _first_difference(core: "Reducer", rank: int, mine: Facts) -> list[str] | No
     It is the first rank's name, label and description, followed by the other's.
     """
     me = f"rank {dist.get_rank()}"
-    first, theirs = json.loads(core.hear_least(json.dumps([me, mine]) if rank == 0 else ""))
+    first, theirs = json.loads(core.exchange_least(json.dumps([me, mine]) if rank == 0 else ""))
     complaint = ""
     for at, (expected, own) in enumerate(zip_longest(theirs, mine, fillvalue=("", ""))):
         if list(expected) != list(own):
             complaint = json.dumps([f"{at:09} {rank:09}", first, *expected, me, *own])
             break
-    heard = core.hear_least(complaint)
+    heard = core.exchange_least(complaint)
     return json.loads(heard)[1:] if heard else None
 
 

@@ -195,7 +195,7 @@ class FlexDDP(DistributedDataParallel):
             if not self.reducer.core.take_buffer_turn():
                 return
             if self.device.type == "cpu":  # Where the broadcast would block without a word.
-                self.reducer.core.meet()
+                self.reducer.core.wait_before_buffer_broadcast()
         super()._sync_buffers()
 
     def _setup_in_backward_optimizers(self) -> None:

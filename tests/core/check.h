@@ -18,7 +18,7 @@ namespace flexreduce {
   std::_Exit(1);
 }
 
-struct Impatient final : Vigil {
+struct FailOnLongWait final : WaitMonitor {
   void still_waiting(double seconds, int) override { EXPECT(seconds < 120); }
 };
 

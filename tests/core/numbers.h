@@ -1,4 +1,4 @@
-// A cargo of integers, and a wire that checks that all ranks issue the same collectives.
+// Gradients that are integers, and a wire that checks that all ranks issue the same collectives.
 #pragma once
 
 #include <condition_variable>
@@ -50,7 +50,7 @@ class Wire {
   std::map<Turn, Sum> sums_;
 };
 
-class Numbers final : public Cargo {
+class Numbers final : public GradientMover {
  public:
   Numbers(const Schedule& schedule, Wire& wire, int rank)
       : schedule_(schedule), wire_(wire), rank_(rank) {}
@@ -60,10 +60,10 @@ class Numbers final : public Cargo {
     for (const auto& entry : unsent) held.set(entry.first);
     return held;
   }
-  bool has_met_foreign() override { return false; }
-  void stow(int) override {}
+  bool has_seen_foreign() override { return false; }
+  void pack_early(int) override {}
   void drain() override {}
-  std::vector<Item> enrol_strangers() override { return schedule_.items(); }
+  std::vector<Item> agree_on_new_parameters() override { return schedule_.items(); }
 
   void launch(int bucket, const Plan& plan) override {
     EXPECT(!launched_[bucket]);

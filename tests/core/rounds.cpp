@@ -29,7 +29,7 @@ struct Program {
     }
     if (lies && dice() % 4 == 0) awaited.push_back(dice() % kParameters);  // It never comes.
     if (lies && dice() % 4 == 0) accumulated[dice() % kParameters] = 7;
-    if (lies && dice() % 3 == 0) pace = dice() % 2 ? Pace::kStow : Pace::kWait;
+    if (lies && dice() % 3 == 0) pace = dice() % 2 ? Pace::kPackEarly : Pace::kWait;
     fails = is_wild && dice() % (10 * world) == 0;
   }
 
@@ -72,21 +72,21 @@ Schedule first_schedule(int seed, int world) {
   return {items, slotted, policy};
 }
 
-std::optional<Outcome> play(const Program& program, Schedule& schedule, Numbers& cargo,
+std::optional<Outcome> play(const Program& program, Schedule& schedule, Numbers& mover,
                             Channel& channel) {
-  Round round(schedule, cargo);
-  cargo.unsent = program.accumulated;
+  Round round(schedule, mover);
+  mover.unsent = program.accumulated;
   round.open(program.awaited, program.pace, false, &channel);
   for (const Program::Mark& mark : program.marks) {
     round.begin_mark(mark.parameter);
-    cargo.unsent[mark.parameter] += mark.value;
+    mover.unsent[mark.parameter] += mark.value;
     round.end_mark(mark.parameter);
     if (mark.is_foreseen) round.settle(mark.parameter);
   }
-  std::optional<Fault> complaint;
-  if (program.fails) complaint.emplace(Fault::kPeerBackward, "scripted");
+  std::optional<Fault> error;
+  if (program.fails) error.emplace(Fault::kPeerBackward, "scripted");
   try {
-    return round.close(channel, Summary::kFresh, complaint);
+    return round.close(channel, Summary::kFresh, error);
   } catch (const Fault& fault) {
     EXPECT(fault.kind == Fault::kPeerBackward && fault.what() == std::string("scripted"));
     return std::nullopt;
@@ -110,16 +110,16 @@ void simulate(int world, int seed) {
 
   Wire wire(world);
   run_ranks(world, [&](int rank) {
-    Impatient vigil;
-    SocketChannel channel({rank, members}, outgoing[rank], incoming[rank], vigil);
+    FailOnLongWait monitor;
+    SocketChannel channel({rank, members}, outgoing[rank], incoming[rank], monitor);
     Schedule schedule = first_schedule(seed, world);
     for (int round = 0; round < 3 * kPhase; ++round) {
-      Numbers cargo(schedule, wire, rank);
+      Numbers mover(schedule, wire, rank);
       const int64_t exchanges = channel.exchanges();
-      const auto outcome = play(Program(seed, round, rank, world), schedule, cargo, channel);
+      const auto outcome = play(Program(seed, round, rank, world), schedule, mover, channel);
       EXPECT(outcome.has_value() == expected[round].has_value());
       if (!outcome) continue;
-      EXPECT(cargo.published == *expected[round] && cargo.unsent.empty());
+      EXPECT(mover.published == *expected[round] && mover.unsent.empty());
       if (round % (2 * kPhase) != kPhase - 2) continue;
       EXPECT(!outcome->repaired.any() && outcome->early_buckets == outcome->buckets);
       EXPECT(channel.exchanges() == exchanges + 1);

@@ -61,11 +61,11 @@ void simulate(int world) {
   const int64_t bytes = int64_t{world} << 20;
   EXPECT(ftruncate(file, bytes) == 0);
   the_mapping = __real_mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
-  std::vector<Impatient> vigils(world);
+  std::vector<FailOnLongWait> monitors(world);
   std::vector<std::unique_ptr<SharedSum>> sums;
   std::vector<std::vector<std::shared_ptr<char>>> blocks(world);
   for (int rank = 0; rank < world; ++rank) {
-    sums.push_back(std::make_unique<SharedSum>(dup(file), rank, world, vigils[rank]));
+    sums.push_back(std::make_unique<SharedSum>(dup(file), rank, world, monitors[rank]));
     for (int bucket = 0; bucket < kBuckets; ++bucket) {
       blocks[rank].push_back(sums[rank]->allocate(SharedSum::header_bytes(kSlots) + 4 * kTotal));
     }

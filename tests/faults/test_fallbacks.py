@@ -1,6 +1,8 @@
 """When the host channel or shared memory cannot be had, training goes on."""
 
 import os
+import re
+import signal
 import stat
 from pathlib import Path
 
@@ -55,6 +57,27 @@ def test_a_64_mb_dev_shm_falls_back_with_one_warning(fills):
     assert output.count("flexreduce cannot use shared memory") == 1
 
 
+@pytest.mark.skipif(not can_run("unshare", "--mount", "true"), reason="needs the right to mount")
+def test_killed_ranks_leave_no_shared_memory_in_use():
+    """The file has no name, so only the file system's own count can show that it is gone."""
+    used = "echo pages $(($(stat -f -c '%b - %f' /dev/shm)))"
+    script = f'mount -t tmpfs tmpfs /dev/shm; "$@"; {used}'
+    output = run(
+        "unshare", "--mount", "sh", "-c", script, "sh", *torchrun_command(), __file__, "die"
+    )
+    *while_training, afterwards = map(int, re.findall(r"^pages (\d+)$", output, re.MULTILINE))
+    assert while_training and min(while_training) > 0 and afterwards == 0, output
+
+
+def die_while_training():
+    dist.init_process_group("gloo")
+    subject = Subject(dist.get_rank(), 2)
+    subject.check_steps()
+    space = os.statvfs("/dev/shm")
+    os.write(1, f"pages {space.f_blocks - space.f_bfree}\n".encode())
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
 def outgrow_shared_memory(fills):
     def build():
         net = cases.Net()
@@ -76,4 +99,4 @@ def outgrow_shared_memory(fills):
 if __name__ == "__main__":
     import sys
 
-    outgrow_shared_memory(sys.argv[1])
+    die_while_training() if sys.argv[1] == "die" else outgrow_shared_memory(sys.argv[1])

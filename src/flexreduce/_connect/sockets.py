@@ -19,7 +19,7 @@ _IDLE_SECONDS, _PROBE_SECONDS, _PROBES = 20, 5, 8
 def _accept(
     listener: socket.socket, greetings: list[bytes], stack: ExitStack
 ) -> list[socket.socket]:
-    """The connections that send these greetings. A stranger's neither counts nor holds them up."""
+    """The connections that send these greetings. Any other connection is ignored."""
     accepted: dict[int, socket.socket] = {}
     deadline = time.monotonic() + _PATIENCE_SECONDS
     selector = stack.enter_context(selectors.PollSelector())

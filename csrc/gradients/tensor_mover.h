@@ -9,7 +9,7 @@
 
 namespace flexreduce {
 
-class Shipment final : public Cargo {
+class TensorMover final : public GradientMover {
  public:
   struct Context {
     Registry& registry;
@@ -23,7 +23,7 @@ class Shipment final : public Cargo {
     bool keeps_gradients_apart;  // `.grad` never points into a bucket.
   };
 
-  Shipment(Context context, double divisor, std::vector<c10::Stream> caller_streams);
+  TensorMover(Context context, double divisor, std::vector<c10::Stream> caller_streams);
 
   // These bracket autograd's accumulation into a parameter.
   void before_accumulating(Parameter& parameter);
@@ -39,13 +39,13 @@ class Shipment final : public Cargo {
   int64_t sparse_bytes() const { return sparse_bytes_; }
 
   Bits holding() override;
-  bool has_met_foreign() override { return foreign_.has_seen(); }
-  void stow(int bucket) override;
+  bool has_seen_foreign() override { return foreign_.has_seen(); }
+  void pack_early(int bucket) override;
   void launch(int bucket, const Plan& plan) override;
   std::optional<std::string> account(Summary& summary) override;
   void drain() override { transport_->do_own_share(); }
   void publish(const Bits& sent) override;
-  std::vector<Item> enrol_strangers() override;
+  std::vector<Item> agree_on_new_parameters() override;
   void repair(const Bits& dense, const Bits& sparse) override;
 
  private:
@@ -90,7 +90,7 @@ class Shipment final : public Cargo {
   std::vector<Entry> entries_;       // By index.
   std::vector<at::Tensor> written_;  // The buckets on accelerators that this round has packed.
   bool is_shadow_ = false;
-  bool has_stowed_ = false;
+  bool has_packed_early_ = false;
   int64_t sparse_bytes_ = 0;
 };
 

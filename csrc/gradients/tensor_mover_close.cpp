@@ -1,10 +1,10 @@
-// The way back: from the summed buckets to `.grad`, with what the buckets missed.
+// The close of a round: the means go from the buckets to `.grad`, and late gradients are repaired.
 #include <ATen/ops/empty.h>
 #include <ATen/record_function.h>
 
 #include <map>
 
-#include "gradients/shipment.h"
+#include "gradients/tensor_mover.h"
 #include "kernels/pack.h"
 #include "transport/sparse.h"
 
@@ -23,7 +23,7 @@ class Delivery {
                                (!parameter.is_fresh || own.storage().use_count() == 1);
     const at::Tensor target = can_overwrite && signature.is_plain(own) ? own : signature.empty();
     if (can_overwrite) Streams::protect(own);  // It was allocated on the stream that made it.
-    if (can_overwrite && !target.is_same(own)) detours_.emplace_back(target, own);
+    if (can_overwrite && !target.is_same(own)) copies_back_.emplace_back(target, own);
     dtype_ = signature.real_dtype();
     spans_.push_back({static_cast<const char*>(flat_.const_data_ptr()) + offset * flat_.itemsize(),
                       target.data_ptr(), signature.real_count});
@@ -32,25 +32,24 @@ class Delivery {
 
   void run() const {
     if (!spans_.empty()) pack(flat_.device(), flat_.scalar_type(), dtype_, 1, spans_);
-    for (const auto& [plain, own] : detours_) own.copy_(plain);
+    for (const auto& [plain, own] : copies_back_) own.copy_(plain);
   }
 
  private:
   const at::Tensor& flat_;
   c10::ScalarType dtype_ = at::kFloat;
   std::vector<Span> spans_;
-  std::vector<std::pair<at::Tensor, at::Tensor>> detours_;
+  std::vector<std::pair<at::Tensor, at::Tensor>> copies_back_;
 };
 
 }  // namespace
 
-std::optional<std::string> Shipment::account(Summary& summary) {
-  std::optional<std::string> complaint;
-  const auto complain = [&](const Parameter& parameter, const char* what) {
-    complaint =
-        c10::str("the gradient of '", parameter.name, "' on ", channel_->team.my_name(), what);
+std::optional<std::string> TensorMover::account(Summary& summary) {
+  std::optional<std::string> error;
+  const auto refuse = [&](const Parameter& parameter, const char* what) {
+    error = c10::str("the gradient of '", parameter.name, "' on ", channel_->ranks.my_name(), what);
   };
-  summary.set_if(Summary::kStrangers, !is_shadow_ && registry_.has_strangers());
+  summary.set_if(Summary::kNewParameters, !is_shadow_ && registry_.has_new_parameters());
   for (int index = 0; index < registry_.size() && !is_shadow_; ++index) {
     registry_.prefetch(index);
     if (const size_t ahead = index + 8; ahead < entries_.size()) {
@@ -64,9 +63,9 @@ std::optional<std::string> Shipment::account(Summary& summary) {
     if (entry.sent.defined()) {
       summary.sent.set(index);
       if (entry.has_changed() || !(entry.is_aside || gradient.is_same(entry.sent))) {
-        complain(parameter,
-                 " was changed during backward, after it had been sent. Change it after backward "
-                 "returns, or in a hook on that parameter");
+        refuse(parameter,
+               " was changed during backward, after it had been sent. Change it after backward "
+               "returns, or in a hook on that parameter");
       }
       if (!entry.is_aside) continue;
     }
@@ -76,16 +75,16 @@ std::optional<std::string> Shipment::account(Summary& summary) {
     (gradient.is_sparse() ? summary.sparse : summary.leftover).set(index);
     if (!transport_->abilities().allows_repair && !gradient.is_sparse() &&
         layout().slotted()[index]) {
-      complain(parameter,
-               " arrived after its bucket had gone to the comm hook, which can run only once per "
-               "step. Run the inner backward that makes it from a torch.autograd.Function, or "
-               "remove the hook");
+      refuse(parameter,
+             " arrived after its bucket had gone to the comm hook, which can run only once per "
+             "step. Run the inner backward that makes it from a torch.autograd.Function, or "
+             "remove the hook");
     }
   }
-  return complaint;
+  return error;
 }
 
-void Shipment::publish(const Bits& sent) {
+void TensorMover::publish(const Bits& sent) {
   const at::NoGradGuard no_grad;
   finish_sending();
   if (is_shadow_) return drop_sent();
@@ -94,7 +93,7 @@ void Shipment::publish(const Bits& sent) {
   }
 }
 
-void Shipment::publish_bucket(int bucket, const Bits& sent) {
+void TensorMover::publish_bucket(int bucket, const Bits& sent) {
   const std::vector<int>& indices = layout().buckets()[bucket].parameters;
   if (std::none_of(indices.begin(), indices.end(), [&](int index) { return sent[index]; })) return;
   Buffer& buffer = buffers_[bucket];
@@ -102,7 +101,7 @@ void Shipment::publish_bucket(int bucket, const Bits& sent) {
   for (int index : indices) {
     if (!sent[index]) continue;
     Parameter& parameter = registry_[index];
-    // A stranger's mismatch is about to be raised on every rank.
+    // This rank has changed the parameter, and every rank is about to raise if the others have not.
     if (!parameter.is_agreed && parameter.tensor.requires_grad()) continue;
     check_can_receive(parameter);
     Entry& entry = entries_[index];
@@ -120,21 +119,21 @@ void Shipment::publish_bucket(int bucket, const Bits& sent) {
   delivery.run();
 }
 
-void Shipment::check_can_receive(const Parameter& parameter) const {
+void TensorMover::check_can_receive(const Parameter& parameter) const {
   if (parameter.is_agreed || is_shadow_) return;
   throw Fault(Fault::kLost, c10::str("parameter '", parameter.name, "' was cast or moved on ",
-                                     channel_->team.my_name(),
+                                     channel_->ranks.my_name(),
                                      " alone, and other ranks train it. Make the same change on "
                                      "every rank"));
 }
 
-std::vector<Item> Shipment::enrol_strangers() {
-  registry_.enrol_strangers(*channel_);
+std::vector<Item> TensorMover::agree_on_new_parameters() {
+  registry_.agree_on_new_parameters(*channel_);
   entries_.resize(registry_.size());
   return registry_.items();
 }
 
-void Shipment::repair(const Bits& dense, const Bits& sparse) {
+void TensorMover::repair(const Bits& dense, const Bits& sparse) {
   RECORD_USER_SCOPE("flexreduce::repair");
   const at::NoGradGuard no_grad;
   std::map<int, std::vector<int>> by_kind;
@@ -154,7 +153,7 @@ void Shipment::repair(const Bits& dense, const Bits& sparse) {
   });
 }
 
-void Shipment::repair_dense(const std::vector<int>& indices) {
+void TensorMover::repair_dense(const std::vector<int>& indices) {
   const Signature& first = registry_[indices.front()].signature;
   int64_t count = 0;
   for (int index : indices) count += registry_[index].signature.real_count;
@@ -197,7 +196,7 @@ void Shipment::repair_dense(const std::vector<int>& indices) {
   }
 }
 
-void Shipment::keep_leftovers() {
+void TensorMover::keep_leftovers() {
   const at::NoGradGuard no_grad;
   for (size_t index = 0; index < entries_.size(); ++index) {
     const Entry& entry = entries_[index];
@@ -207,7 +206,7 @@ void Shipment::keep_leftovers() {
   streams_.hand_back();
 }
 
-void Shipment::drop_sent() {
+void TensorMover::drop_sent() {
   for (size_t index = 0; index < entries_.size(); ++index) {
     const Entry& entry = entries_[index];
     if (entry.sent.defined() && !entry.is_published) registry_[index].grad().reset();

@@ -1,19 +1,19 @@
-// The way out: from `.grad` into a bucket, and on to the transport.
+// The launch of a bucket: gradients go from `.grad` into their slots, and on to the transport.
 #include <ATen/record_function.h>
 
-#include "gradients/shipment.h"
+#include "gradients/tensor_mover.h"
 #include "kernels/pack.h"
 
 namespace flexreduce {
 
-struct Shipment::Packing {
+struct TensorMover::Packing {
   Buffer& buffer;
   c10::ScalarType from;
   std::vector<Span> spans;
   std::vector<at::Tensor> copies;  // Of the gradients that a kernel could not read as they were.
 };
 
-Shipment::Shipment(Context context, double divisor, std::vector<c10::Stream> caller_streams)
+TensorMover::TensorMover(Context context, double divisor, std::vector<c10::Stream> caller_streams)
     : registry_(context.registry),
       schedule_(context.schedule),
       buffers_(context.buffers),
@@ -29,27 +29,27 @@ Shipment::Shipment(Context context, double divisor, std::vector<c10::Stream> cal
   foreign_.restart();
 }
 
-void Shipment::before_accumulating(Parameter& parameter) {
+void TensorMover::before_accumulating(Parameter& parameter) {
   Entry& entry = entries_[parameter.index];
   if (entry.sent.defined() && !entry.is_aside && parameter.grad().is_same(entry.sent)) {
     parameter.grad().reset();
     entry.is_aside = true;
-  } else if (has_stowed_ && parameter.grad().defined()) {
+  } else if (has_packed_early_ && parameter.grad().defined()) {
     // Autograd is about to add to a slot that another stream may still be filling.
     streams_.join(parameter.signature.device);
   }
 }
 
-at::Tensor Shipment::sendable(Parameter& parameter) const {
+at::Tensor TensorMover::sendable(Parameter& parameter) const {
   if (is_shadow_) return {};
   const at::Tensor& gradient = parameter.grad();
   const bool is_dense = gradient.defined() && gradient.layout() == at::kStrided;
   return is_dense && parameter.is_agreed ? gradient : at::Tensor();
 }
 
-bool Shipment::can_live_in_slot(const Parameter& parameter, const at::Tensor& gradient) const {
+bool TensorMover::can_live_in_slot(const Parameter& parameter, const at::Tensor& gradient) const {
   const Signature& signature = parameter.signature;
-  if (keeps_gradients_apart_ || parameter.is_hoarded || signature.real_count == 0 ||
+  if (keeps_gradients_apart_ || parameter.is_kept_by_user || signature.real_count == 0 ||
       registry_.wire_dtype(signature) != signature.real_dtype()) {
     return false;
   }
@@ -59,7 +59,7 @@ bool Shipment::can_live_in_slot(const Parameter& parameter, const at::Tensor& gr
          (parameter.is_fresh || Buffer::lender_of(gradient) || gradient.storage().use_count() == 1);
 }
 
-Bits Shipment::holding() {
+Bits TensorMover::holding() {
   Bits held;
   for (int index = 0; index < registry_.size(); ++index) {
     if (sendable(registry_[index]).defined()) held.set(index);
@@ -67,7 +67,7 @@ Bits Shipment::holding() {
   return held;
 }
 
-Shipment::Packing Shipment::prepare(int bucket, const std::vector<Write>& writes) {
+TensorMover::Packing TensorMover::prepare(int bucket, const std::vector<Write>& writes) {
   const Signature& first = registry_[writes.front().index].signature;
   // The pack follows the gradients' producers, and the optimizer's last read of the bucket.
   streams_.join(first.device);
@@ -92,7 +92,7 @@ Shipment::Packing Shipment::prepare(int bucket, const std::vector<Write>& writes
   return packing;
 }
 
-void Shipment::settle_in_slot(Buffer& buffer, const Write& write) {
+void TensorMover::settle_in_slot(Buffer& buffer, const Write& write) {
   Parameter& parameter = registry_[write.index];
   const Slot& slot = layout().slot(write.index);
   const at::Tensor& gradient = write.gradient;
@@ -109,7 +109,7 @@ void Shipment::settle_in_slot(Buffer& buffer, const Write& write) {
   }
 }
 
-void Shipment::stow(int bucket) {
+void TensorMover::pack_early(int bucket) {
   const at::NoGradGuard no_grad;
   std::vector<Write> writes;
   for (int index : layout().buckets()[bucket].parameters) {
@@ -123,10 +123,10 @@ void Shipment::stow(int bucket) {
   const at::Tensor& flat = packing.buffer.flat();
   pack(flat.device(), packing.from, flat.scalar_type(), 1, packing.spans);
   for (const Write& write : writes) settle_in_slot(packing.buffer, write);
-  has_stowed_ = true;
+  has_packed_early_ = true;
 }
 
-void Shipment::launch(int bucket, const Plan& plan) {
+void TensorMover::launch(int bucket, const Plan& plan) {
   std::vector<Write> writes;
   writes.reserve(layout().buckets()[bucket].parameters.size());
   for (int index : layout().buckets()[bucket].parameters) {
@@ -155,7 +155,7 @@ void Shipment::launch(int bucket, const Plan& plan) {
   }
 }
 
-void Shipment::finish_sending() {
+void TensorMover::finish_sending() {
   // The caller's stream follows the late gradients and the packs, then the collectives.
   streams_.join_all();
   // A bucket may have been allocated on another stream, and a new layout frees it.
