@@ -12,7 +12,7 @@ CORE_TESTS := tests/kernels tests/exactness tests/surface tests/faults tests/str
 CXX_FILES = $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu')
 
 .PHONY: demo test lint format benchmark benchmark-link benchmark-scaling test-torch \
-        test-cuda-build test-gpu test-install soak sanitize build
+        test-cuda-build test-gpu test-install soak sanitize build environments
 
 demo: build
 	$(TORCHRUN) examples/finetune.py $(ARGS)
@@ -25,6 +25,8 @@ $(READY): pyproject.toml
 	$(BIN)/python -m pip install -q torch==$(TORCH)
 	$(BIN)/python -m pip install -q -e '.[test,lint]'
 	touch $@
+
+environments: $(READY) .venv-$(NEWEST_TORCH)/.ready-core
 
 build: $(READY)
 	$(BIN)/python -m flexreduce build

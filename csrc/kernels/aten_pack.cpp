@@ -47,6 +47,10 @@ void aten_pack(c10::Device device, c10::ScalarType from, c10::ScalarType to, dou
     for (at::Tensor& source : sources) source = source.to(wider);
     sources = at::_foreach_mul(sources, scale);
   }
+  // The kernels round a double to a half type by way of float. From torch 2.16, ATen does not.
+  if (from == at::kDouble && c10::elementSize(to) == 2) {
+    for (at::Tensor& source : sources) source = source.to(at::kFloat);
+  }
   if (!targets.empty()) at::_foreach_copy_(targets, sources);
   if (scale != 1 && !in_place.empty()) {
     // On a CPU the in-place form rounds the scale itself to a half type.

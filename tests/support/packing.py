@@ -38,7 +38,8 @@ def awkward_values(count, dtype):
 
 
 def packed(source, dtype, scale):
-    return (source.to(math_dtype(source.dtype, dtype)) * scale).to(dtype)
+    """A double goes to a half type by way of float, on every torch."""
+    return (source.to(math_dtype(source.dtype, dtype)) * scale).to(math_dtype(dtype)).to(dtype)
 
 
 def check_random_pack(pack, source_dtype, target_dtype, seed, device="cpu"):
