@@ -79,8 +79,12 @@ def broadcast(
     bucket_bytes: int,
     source: int,
 ) -> None:
-    """NCCL carries no CPU tensor, and may serve only one GPU, so all go by way of `home`."""
-    carried = [each.to(home) for each in tensors]
+    """NCCL carries no CPU tensor, and a bound group serves one GPU. Others go by way of `home`."""
+    serves_every_card = group.bound_device_id is None
+    carried = [
+        each if serves_every_card and each.device.type == home.type else each.to(home)
+        for each in tensors
+    ]
     if carried:
         dist._broadcast_coalesced(group, carried, bucket_bytes, source)
     for tensor, copy in zip(tensors, carried, strict=True):

@@ -155,6 +155,7 @@ def _check(fact: str, verdicts: queue.SimpleQueue[str | None]) -> None:
         verdicts.put(f"checking that {fact} raised {error!r}")
 
 
+@functools.cache
 def find_broken_fact() -> str | None:
     """Each check has a thread, which lacks the caller's modes and can be left if it hangs."""
     verdicts: queue.SimpleQueue[str | None] = queue.SimpleQueue()

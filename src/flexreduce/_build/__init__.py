@@ -112,7 +112,7 @@ def _compile_best(files: Files, stamp: str, compiler: toolchain.Compiler, folder
         note.write_text(f"{error}\n")
     warnings.warn(
         f"flexreduce could not compile its CUDA kernels with {toolkit.nvcc}, so it uses ATen's, "
-        f"which are as exact and a little slower. The error is in {note}. Another CUDA_HOME, CXX "
+        f"which are as exact but may be slower. The error is in {note}. Another CUDA_HOME, CXX "
         "or TORCH_CUDA_ARCH_LIST makes it try again, and so does deleting that file.",
         RuntimeWarning,
         stacklevel=2,
