@@ -27,6 +27,7 @@ from benchmarks import rivals
 from benchmarks.measuring import Plan, measure
 from benchmarks.workloads import WORKLOADS, Step, Workload, small_layers
 from flexreduce._build import load
+from support.build import load_kernels
 
 LEAST_BANDWIDTH_SHARE = 0.85  # Of our own kernels. ATen's need two passes, and have no target.
 TOKENS = 4096
@@ -52,7 +53,7 @@ def pack_bandwidth(device: torch.device, kernels: str) -> Figure:
     whole = torch.cat(sources)
     bucket = torch.empty_like(whole)
     choice = "aten" if kernels == "aten" else None
-    pack = partial(load()._kernels.pack, sources, list(bucket.split(counts)), 0.5, choice)
+    pack = partial(load_kernels().pack, sources, list(bucket.split(counts)), 0.5, choice)
     pairs = [
         (_device_seconds(partial(bucket.copy_, whole)), _device_seconds(pack)) for _ in range(9)
     ]

@@ -1,12 +1,12 @@
 #include <torch/csrc/distributed/c10d/python_comm_hook.h>
 #include <torch/csrc/utils/pybind.h>
 
+#include "coordinator/model_collectives.h"
+#include "coordinator/turns.h"
 #include "kernels/pack.h"
 #include "python/fingerprint.h"
-#include "python/kernel_bindings.h"
-#include "python/owner.h"
+#include "python/python_callbacks.h"
 #include "python/run_backward.h"
-#include "reducer.h"
 
 namespace py = pybind11;
 
@@ -15,33 +15,42 @@ namespace {
 
 // An autograd thread may hold the mutex and need the GIL, so the GIL is let go first.
 struct Exclusive {
-  explicit Exclusive(const Reducer& reducer) : lock(reducer.mutex) {}
+  explicit Exclusive(Connection& connection) : lock(connection.mutex) {}
+  explicit Exclusive(const Wrapper& wrapper) : Exclusive(*wrapper.connection) {}
 
   const py::gil_scoped_release without_gil;
   const std::lock_guard<std::recursive_mutex> lock;
 };
 
+// Python sees the methods of a wrapper and of its reducer on one object.
 template <class Class, class Result, class... Arguments>
 auto locked(Result (Class::*method)(Arguments...)) {
-  return [method](Reducer& reducer, Arguments... arguments) {
-    const Exclusive exclusive(reducer);
-    return (reducer.*method)(arguments...);
+  using Self = std::conditional_t<std::is_same_v<Class, Connection>, Connection, Wrapper>;
+  return [method](Self& self, Arguments... arguments) {
+    const Exclusive exclusive(self);
+    if constexpr (std::is_same_v<Class, Reducer>) {
+      return (self.reducer.*method)(arguments...);
+    } else {
+      return (self.*method)(arguments...);
+    }
   };
 }
 
-std::shared_ptr<Reducer> make_reducer(const NamedTensors& parameters,
-                                      const std::vector<int>& slotted, GroupPtr group,
-                                      c10::Device home, std::vector<int> global_ranks,
-                                      std::vector<int64_t> bucket_bytes,
-                                      std::optional<c10::ScalarType> reduce_dtype,
-                                      bool keeps_gradients_apart, bool lazy_bucket_allocation,
-                                      int64_t unused_rounds, py::object owner) {
-  Ranks ranks{group->getRank(), std::move(global_ranks)};
-  Options options{std::move(bucket_bytes), reduce_dtype, keeps_gradients_apart,
-                  lazy_bucket_allocation, unused_rounds};
-  return std::make_shared<Reducer>(parameters, slotted, std::move(group), home, std::move(ranks),
-                                   std::move(options),
-                                   std::make_unique<PythonOwner>(std::move(owner)));
+auto locked(void (*step)(const std::shared_ptr<Wrapper>&)) {
+  return [step](const std::shared_ptr<Wrapper>& wrapper) {
+    const Exclusive exclusive(*wrapper);
+    step(wrapper);
+  };
+}
+
+std::shared_ptr<Wrapper> make_wrapper(NamedTensors parameters, std::vector<int> slotted,
+                                      GroupPtr group, c10::Device home, int world_size, int origin,
+                                      Options options, std::shared_ptr<Connection> connection,
+                                      py::object callbacks) {
+  return Wrapper::make({std::move(parameters), std::move(slotted), std::move(group), home,
+                        world_size, origin, std::move(options)},
+                       std::move(connection),
+                       std::make_unique<PythonCallbacks>(std::move(callbacks)));
 }
 
 auto as_tuple(const RoundStats& stats) {
@@ -50,18 +59,19 @@ auto as_tuple(const RoundStats& stats) {
                     stats.host_messages, stats.wait_seconds);
 }
 
-auto stats_of(Reducer& reducer) {
-  const Exclusive exclusive(reducer);
+auto stats_of(Wrapper& wrapper) {
+  const Exclusive exclusive(wrapper);
+  const Reducer& reducer = wrapper.reducer;
   const Ledger& ledger = reducer.ledger();
   return std::tuple(ledger.rounds, as_tuple(ledger.last), as_tuple(ledger.total),
-                    reducer.transport(), reducer.overlap_off());
+                    reducer.transport().name(), describe(reducer.last_hold_reason()));
 }
 
-auto usage_of(Reducer& reducer) {
-  const Exclusive exclusive(reducer);
+auto usage_of(Wrapper& wrapper) {
+  const Exclusive exclusive(wrapper);
   std::vector<std::tuple<std::string, bool, std::vector<int64_t>>> rows;
-  for (const Usage& usage : reducer.ledger().usage) {
-    const Parameter& parameter = reducer.registry()[static_cast<int>(rows.size())];
+  for (const Usage& usage : wrapper.reducer.ledger().usage) {
+    const Parameter& parameter = wrapper.reducer.registry()[static_cast<int>(rows.size())];
     rows.emplace_back(parameter.name, parameter.tensor.requires_grad(),
                       std::vector{usage.used_here, usage.used_anywhere, usage.marks, usage.late,
                                   usage.bytes_sent, usage.bytes_skipped});
@@ -69,9 +79,9 @@ auto usage_of(Reducer& reducer) {
   return rows;
 }
 
-auto signatures_of(Reducer& reducer) {
-  const Exclusive exclusive(reducer);
-  Registry& registry = reducer.registry();
+auto signatures_of(Wrapper& wrapper) {
+  const Exclusive exclusive(wrapper);
+  Registry& registry = wrapper.reducer.registry();
   std::vector<std::string> signatures;
   for (int index = 0; index < registry.size(); ++index) {
     signatures.push_back(registry.describe(registry[index].signature));
@@ -79,10 +89,99 @@ auto signatures_of(Reducer& reducer) {
   return signatures;
 }
 
-void use_comm_hook(Reducer& reducer, py::object state, py::object hook) {
+// The least of the ranks' texts that is not empty.
+Bytes exchange_least(Wrapper& wrapper, const Bytes& mine) {
+  const Exclusive exclusive(wrapper);
+  Bytes least;
+  wrapper.reducer.communicate(
+      [&] { least = wrapper.connection->channel().exchange(Topic::kFirst, mine); });
+  return least;
+}
+
+void use_comm_hook(Wrapper& wrapper, py::object state, py::object hook) {
   auto wrapped = std::make_unique<c10d::PythonCommHook>(std::move(state), std::move(hook));
-  const Exclusive exclusive(reducer);
-  reducer.use_comm_hook(std::move(wrapped));
+  const Exclusive exclusive(wrapper);
+  wrapper.reducer.use_comm_hook(std::move(wrapped));
+}
+
+// The translator is global, since a Fault may also pass through torch's binding of a collective.
+void raise_faults_as(py::type refused, py::type peer_backward, py::type lost) {
+  static const std::map<Fault::Kind, py::handle> types{
+      {Fault::kRefused, refused.release()},
+      {Fault::kPeerBackward, peer_backward.release()},
+      {Fault::kLost, lost.release()}};
+  py::register_exception_translator([](std::exception_ptr error) {
+    try {
+      std::rethrow_exception(error);
+    } catch (const Fault& fault) {
+      py::set_error(types.at(fault.kind), fault.what());
+    }
+  });
+}
+
+void bind_connection(py::module_& module) {
+  py::class_<Connection, std::shared_ptr<Connection>>(module, "Connection")
+      .def(py::init([](int rank, std::vector<int> global_ranks) {
+        return std::make_shared<Connection>(Ranks{rank, std::move(global_ranks)});
+      }))
+      .def("connect_sockets", locked(&Connection::connect_sockets))
+      .def("connect_through_group", locked(&Connection::connect_through_group));
+}
+
+void bind_join(py::module_& module) {
+  py::class_<JoinRules>(module, "JoinRules")
+      .def(py::init<bool, bool>(), py::arg("divides_by_active_ranks"),
+           py::arg("has_other_joinables"));
+  py::enum_<TurnDecision::Step>(module, "Step")
+      .value("CONNECT_COPY", TurnDecision::kConnectCopy)
+      .value("BROADCAST_BUFFERS", TurnDecision::kBroadcastBuffers)
+      .value("NO_ROUND", TurnDecision::kNoRound)
+      .value("ROUND", TurnDecision::kRound)
+      .value("ASK_AGAIN", TurnDecision::kAskAgain)
+      .value("CONFLICT", TurnDecision::kConflict)
+      .value("ALL_JOINED", TurnDecision::kAllJoined);
+  module.def("serve_active_ranks", [](const Wrappers& joinables) {
+    const Exclusive exclusive(*joinables.at(0));
+    const TurnDecision decision = serve_active_ranks(joinables);
+    return std::pair(decision.step, decision.wrapper);
+  });
+}
+
+void bind_wrapper(py::module_& module) {
+  py::class_<Options>(module, "Options")
+      .def(py::init<std::vector<int64_t>, std::optional<c10::ScalarType>, bool, bool, int64_t>());
+  py::class_<Wrapper, std::shared_ptr<Wrapper>>(module, "Wrapper")
+      .def(py::init(&make_wrapper))
+      .def_readonly("serial", &Wrapper::serial)
+      .def_property_readonly("number", [](const Wrapper& self) { return self.reducer.number(); })
+      .def_property_readonly("are_buffers_due", &Wrapper::are_buffers_due)
+      .def("finish_connecting", locked(&Reducer::finish_connecting))
+      .def("note_one_host", locked(&Reducer::note_one_host))
+      .def("use_shared_memory", locked(&Reducer::use_shared_memory))
+      .def("use_process_group", locked(&Reducer::use_process_group))
+      .def("use_comm_hook", &use_comm_hook)
+      .def("promise_static_graph", locked(&Reducer::promise_static_graph))
+      .def("set_sync_enabled", locked(&Wrapper::set_sync_enabled))
+      .def("set_armed", locked(&Wrapper::set_armed))
+      .def("set_join_rules", locked(&Wrapper::set_join_rules))
+      .def("update_parameters", locked(&Wrapper::update_parameters))
+      .def("begin_forward", locked(&Wrapper::begin_forward))
+      .def("end_forward", locked(&Wrapper::end_recording_forward))
+      .def("prepare_for_backward", locked(&Wrapper::prepare_for_backward))
+      .def("finalize_backward", locked(&Reducer::finalize_backward))
+      .def("forget_closed_round", locked(&Reducer::forget_closed_round))
+      .def("run_round_by_hand", locked(&run_round_by_hand))
+      .def("announce_no_round", locked(&announce_no_round))
+      .def("set_buffers_due", locked(&Wrapper::set_buffers_due))
+      .def("note_last_forward", locked(&Wrapper::note_last_forward))
+      .def("broadcast_due_buffers", locked(&broadcast_due_buffers))
+      .def("run_buffer_hook", locked(&run_buffer_hook))
+      .def("wait_for_futures_after_round", locked(&Wrapper::wait_for_futures_after_round))
+      .def("exchange_least", &exchange_least)
+      .def("detach", locked(&Wrapper::detach))
+      .def("stats", &stats_of)
+      .def("usage", &usage_of)
+      .def("signatures", &signatures_of);
 }
 
 }  // namespace
@@ -90,39 +189,12 @@ void use_comm_hook(Reducer& reducer, py::object state, py::object hook) {
 
 PYBIND11_MODULE(_C, module) {
   using namespace flexreduce;
-  py::class_<Reducer, std::shared_ptr<Reducer>>(module, "Reducer")
-      .def(py::init(&make_reducer))
-      .def("connect_sockets", locked(&Reducer::connect_sockets))
-      .def("connect_through_group", locked(&Reducer::connect_through_group))
-      .def("note_one_host", locked(&Reducer::note_one_host))
-      .def("use_shared_memory", locked(&Reducer::use_shared_memory))
-      .def("use_process_group", locked(&Reducer::use_process_group))
-      .def("use_comm_hook", &use_comm_hook)
-      .def("watch_groups", locked(&Reducer::watch_groups))
-      .def("promise_equal_graphs", locked(&Reducer::promise_equal_graphs))
-      .def("set_divisor", locked(&Reducer::set_divisor))
-      .def("set_sync_enabled", locked(&Reducer::set_sync_enabled))
-      .def("update_parameters", locked(&Reducer::update_parameters))
-      .def("finish_failed_round", locked(&Reducer::finish_failed_round))
-      .def("begin_forward", locked(&Reducer::begin_forward))
-      .def("end_forward", locked(&Reducer::end_forward))
-      .def("prepare_for_backward", locked(&Reducer::prepare_for_backward))
-      .def("finalize_backward", locked(&Reducer::finalize_backward))
-      .def("forget_closed_round", locked(&Reducer::forget_closed_round))
-      .def("arm", locked(&Reducer::arm))
-      .def("run_round", locked(&Reducer::run_round))
-      .def("take_buffer_turn", locked(&Reducer::take_buffer_turn))
-      .def("note_last_forward", locked(&Reducer::note_last_forward))
-      .def("notice_next_close", locked(&Reducer::notice_next_close))
-      .def("wait_before_buffer_broadcast", locked(&Reducer::wait_before_buffer_broadcast))
-      .def("exchange_least", locked(&Reducer::exchange_least))
-      .def("break_down", locked<Reducer, void, const std::string&>(&Reducer::break_down))
-      .def("detach", locked(&Reducer::detach))
-      .def("stats", &stats_of)
-      .def("usage", &usage_of)
-      .def("signatures", &signatures_of);
+  bind_connection(module);
+  bind_join(module);
+  bind_wrapper(module);
   module.def("fingerprint", &fingerprint);
   module.def("pack_kernels", &pack_kernels);
+  module.def("raise_faults_as", &raise_faults_as);
+  module.def("watch_model_collectives", &watch_model_collectives);
   module.def("wrap_run_backward", &wrap_run_backward);
-  bind_kernels(module);
 }

@@ -2,10 +2,13 @@
 #pragma once
 
 #include <c10/util/ThreadLocalDebugInfo.h>
+#include <c10/util/flat_hash_map.h>
 #include <torch/csrc/autograd/function.h>
+#include <torch/csrc/autograd/functions/accumulate_grad.h>
 #include <torch/csrc/autograd/graph_task.h>
 #include <torch/csrc/autograd/variable.h>
 
+#include <cstring>
 #include <limits>
 #include <memory>
 #include <string_view>
@@ -38,6 +41,27 @@ Key own_thread_state_key() {
 // The engine gives accumulators the last sequence number, so that they run first.
 inline bool is_accumulator(const Node& node) {
   return node.sequence_nr() == std::numeric_limits<uint64_t>::max();
+}
+
+// The tensor that a node accumulates into, or null.
+inline const c10::TensorImpl* leaf_of(const Node& node) {
+  using torch::autograd::AccumulateGrad;
+  if (!is_accumulator(node) || typeid(node) != typeid(AccumulateGrad)) return nullptr;
+  return static_cast<const AccumulateGrad&>(node).variable.unsafeGetTensorImpl();
+}
+
+// Cheaper than `name`, which builds a string and may take the GIL.
+inline bool is_custom_function(const Node& node) {
+  thread_local ska::flat_hash_map<const char*, bool> answers;
+  const char* type = typeid(node).name();
+  const auto known = answers.find(type);
+  if (known != answers.end()) return known->second;
+  return answers[type] = std::strstr(type, "PyNode") || std::strstr(type, "CppNode");
+}
+
+// If so, one more post hook could move the list under the engine's loop.
+inline bool may_be_running_post_hooks(const Node& node) {
+  return &node == torch::autograd::get_current_node().get() && !node.post_hooks().empty();
 }
 
 template <class Base>

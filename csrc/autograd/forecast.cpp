@@ -1,22 +1,9 @@
 #include "autograd/forecast.h"
 
-#include <torch/csrc/autograd/functions/accumulate_grad.h>
-
-#include <cstring>
+#include <map>
 
 namespace flexreduce {
 namespace {
-
-using torch::autograd::AccumulateGrad;
-
-// Cheaper than `name`, which builds a string and may take the GIL.
-bool is_custom_function(const Node& node) {
-  thread_local ska::flat_hash_map<const char*, bool> answers;
-  const char* type = typeid(node).name();
-  const auto known = answers.find(type);
-  if (known != answers.end()) return known->second;
-  return answers[type] = std::strstr(type, "PyNode") || std::strstr(type, "CppNode");
-}
 
 std::pair<uint64_t, uint64_t> creation_order_of(const Node* node) {
   return {node->thread_id(), node->sequence_nr()};
@@ -29,26 +16,25 @@ void History::note_reentry(const Node& suspended) {
   if (is_custom_function(suspended)) reentrant_functions.insert(suspended.name());
 }
 
-Forecast::Forecast(Forwards& log, const IdsByTensor& ids, History& history,
-                   bool all_are_unpredictable)
+Forecast::Forecast(Forwards& log, const IdsByTensor& ids, History& history, bool trusts_hidden_uses)
     : history_(history), states_(history.is_unpredictable.size()) {
-  survey(log, ids);
+  history_.has_seen_graph = true;
+  read_graph(log, ids);
   if (reentrant_nodes.empty()) return;
-  attribute_hidden_uses();
+  attribute_hidden_uses(log);
   for (size_t id = 0; id < states_.size(); ++id) {
-    if (all_are_unpredictable || history_.is_unpredictable[id])
+    if (!trusts_hidden_uses || history_.is_unpredictable[id])
       unpredictable_.push_back(static_cast<int>(id));
   }
   awaited_.insert(awaited_.end(), unpredictable_.begin(), unpredictable_.end());
   unfinished_reentrant_nodes_ = reentrant_nodes.size();
 }
 
-void Forecast::survey(Forwards& log, const IdsByTensor& ids) {
+void Forecast::read_graph(Forwards& log, const IdsByTensor& ids) {
+  const Forward* last_maker = nullptr;
   for_each_node([&](Node& node) {
     if (is_accumulator(node)) {
-      if (typeid(node) != typeid(AccumulateGrad)) return;
-      const auto found =
-          ids.find(static_cast<AccumulateGrad&>(node).variable.unsafeGetTensorImpl());
+      const auto found = ids.find(leaf_of(node));
       if (found == ids.end()) return;
       accumulators.emplace_back(&node, found->second);
       ++states_[found->second].outer_marks;
@@ -56,7 +42,7 @@ void Forecast::survey(Forwards& log, const IdsByTensor& ids) {
       return;
     }
     Forward* maker = log.maker_of(node);
-    if (maker && !std::count(forwards.begin(), forwards.end(), maker)) forwards.push_back(maker);
+    if (maker && std::exchange(last_maker, maker) != maker) forwards.insert(maker);
     if (!is_custom_function(node)) return;
     const std::string name = node.name();
     has_new_function |= history_.known_functions.insert(name).second;
@@ -66,7 +52,7 @@ void Forecast::survey(Forwards& log, const IdsByTensor& ids) {
 
 // A use belongs to the newest node of the graph that is not newer than it, if that node is
 // reentrant. Nested Functions take sequence numbers too, so the use's own number may name no node.
-void Forecast::attribute_hidden_uses() {
+void Forecast::attribute_hidden_uses(const Forwards& log) {
   std::vector<std::pair<uint64_t, uint64_t>> creations;
   for_each_node([&](const Node& node) { creations.push_back(creation_order_of(&node)); });
   std::sort(creations.begin(), creations.end());
@@ -75,14 +61,17 @@ void Forecast::attribute_hidden_uses() {
     reentrant_by_creation[creation_order_of(reentrant_nodes[at])] = at;
 
   used_by_.resize(reentrant_nodes.size());
-  for (const Forward* forward : forwards) {
-    for (const Forward::Use& use : forward->hidden_uses) {
+  for (const HiddenUses& hidden : log.hidden_uses()) {
+    if (!forwards.count(hidden.forward)) continue;
+    for (const HiddenUses::Use& use : hidden.uses) {
       const auto newer = std::upper_bound(creations.begin(), creations.end(),
-                                          std::pair(forward->thread, use.node));
+                                          std::pair(hidden.thread, use.newest_node));
       if (newer == creations.begin()) continue;
       const auto owner = reentrant_by_creation.find(*std::prev(newer));
-      if (owner == reentrant_by_creation.end() || !forward->made(*reentrant_nodes[owner->second]))
+      if (owner == reentrant_by_creation.end() || owner->first.first != hidden.thread ||
+          !hidden.forward->covers(owner->first.second)) {
         continue;
+      }
       used_by_[owner->second].push_back(use.id);
       ++states_[use.id].pending_uses;
       awaited_.push_back(use.id);

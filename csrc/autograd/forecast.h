@@ -18,6 +18,7 @@ namespace flexreduce {
 struct History {
   void note_reentry(const Node& suspended);
 
+  bool has_seen_graph = false;
   bool has_reentered = false;
   std::set<std::string> reentrant_functions{"CheckpointFunctionBackward"};
   std::set<std::string> known_functions;
@@ -26,9 +27,8 @@ struct History {
 
 class Forecast {
  public:
-  // Reads the current task's graph. With `all_are_unpredictable`, hidden uses are not trusted.
-  Forecast(Forwards& forwards, const IdsByTensor& ids, History& history,
-           bool all_are_unpredictable);
+  // Reads the current task's graph. Unless it `trusts_hidden_uses`, all are unpredictable.
+  Forecast(Forwards& forwards, const IdsByTensor& ids, History& history, bool trusts_hidden_uses);
 
   // Each id, once for every time that `marked` or `finished` will return it.
   const std::vector<int>& awaited() const { return awaited_; }
@@ -38,7 +38,7 @@ class Forecast {
   std::vector<int> finished(size_t reentrant);
 
   const int task = current_task();
-  std::vector<Forward*> forwards;                   // Those that made the graph.
+  std::set<Forward*, std::less<>> forwards;         // Those that made the graph.
   std::vector<std::pair<Node*, int>> accumulators;  // With their ids.
   std::vector<Node*> reentrant_nodes;
   // A custom Function that is new here may re-enter, or issue collectives of its own.
@@ -51,8 +51,8 @@ class Forecast {
     bool has_inner_mark = false;
   };
 
-  void survey(Forwards& log, const IdsByTensor& ids);
-  void attribute_hidden_uses();
+  void read_graph(Forwards& log, const IdsByTensor& ids);
+  void attribute_hidden_uses(const Forwards& log);
 
   History& history_;
   std::vector<State> states_;  // By id.

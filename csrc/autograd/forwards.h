@@ -1,11 +1,15 @@
 // Remembers which nodes each forward through the wrapper made. A thread numbers its nodes in
 // sequence, so a forward is a range of numbers, and knows its nodes without any search.
+//
+// Nothing shows when the last of a forward's nodes is freed, and a backward may start from any of
+// them. So the range is kept for as long as the wrapper, which costs 16 bytes for each forward.
 #pragma once
 
 #include <ATen/record_function.h>
 #include <c10/util/flat_hash_map.h>
 
-#include <map>
+#include <deque>
+#include <unordered_map>
 
 #include "autograd/engine.h"
 
@@ -15,50 +19,49 @@ using IdsByTensor = ska::flat_hash_map<const c10::TensorImpl*, int>;
 
 struct Forward {
   // Ordered so that the greatest decides what a backward through several forwards is.
-  enum Standing { kUnknown, kQuiet, kSpent, kUnspent };
+  enum Sync : uint8_t {
+    kUnknown,  // Stands for a graph that no forward through the wrapper made.
+    kNoSync,   // It ran under `no_sync`, or has not finished.
+    kDone,     // A round has run for it.
+    kPending,  // It is waiting for its round.
+  };
 
-  // A parameter was read with grad off, when this was the newest node.
+  bool covers(uint64_t sequence_number) const {
+    return first <= sequence_number && sequence_number - first < count;
+  }
+
+  uint64_t first;
+  uint32_t count = UINT32_MAX;
+  Sync sync = kNoSync;
+};
+
+// The parameters that a forward read with grad off, as a reentrant checkpoint does.
+struct HiddenUses {
   struct Use {
-    uint64_t node;
+    uint64_t newest_node;  // Its sequence number, at the time of the use.
     int id;
   };
 
-  bool made(const Node& node) const {
-    return node.thread_id() == thread && first <= node.sequence_nr() && node.sequence_nr() < end;
-  }
-
-  uint64_t thread = 0;
-  uint64_t first = 0;
-  uint64_t end = std::numeric_limits<uint64_t>::max();
-  int64_t serial = 0;
-  int enclosing_task = kNoTask;
-  Standing standing = kQuiet;
-  std::vector<Use> hidden_uses;
-  std::vector<std::unique_ptr<HookedNode>> leaf_outputs;
+  const Forward* forward;
+  uint64_t thread;
+  std::vector<Use> uses;
 };
 
 class Forwards {
  public:
-  Forwards() = default;
-  Forwards(const Forwards&) = delete;
-  ~Forwards();
-
   // Forwards may nest. With `recorded`, uses of those tensors with grad off are noted.
   void begin(const IdsByTensor* recorded);
-  std::shared_ptr<Forward> end();
+  // Returns the forward if it `synchronises`, and otherwise null.
+  Forward* end(bool synchronises);
 
   Forward* maker_of(const Node& node);
-  // The forwards that made the current task's nodes.
-  std::vector<Forward*> in_current_task();
-  void unhook_spent_leaves();
+  // Only for recent forwards, since these serve predictions alone.
+  const std::deque<HiddenUses>& hidden_uses() const { return hidden_uses_; }
 
  private:
-  void prune();
-
-  std::map<std::pair<uint64_t, uint64_t>, std::shared_ptr<Forward>> by_start_;
-  Forward* last_found_ = nullptr;
-  int64_t next_serial_ = 0;
-  size_t prune_at_ = 0;
+  std::unordered_map<uint64_t, std::deque<Forward>> by_thread_;  // Each in order of `first`.
+  std::deque<HiddenUses> hidden_uses_;
+  std::pair<uint64_t, Forward*> last_found_{0, nullptr};  // With its thread.
 };
 
 }  // namespace flexreduce

@@ -1,101 +1,113 @@
-// Turns the engine's hooks into the events of a round: it opens, gradients arrive, it ends.
+// One wrapper's hooks in the autograd graph, and what they say about a backward: whether it is to
+// synchronise, and which gradients are still to come.
 //
-// A *backward* lasts from the first of our hooks that fires until the outermost task ends. It opens
-// a round if the wrapper is *armed*, or if its graph comes from a forward that was to synchronise.
+// A wrapper is *armed* from a forward outside `no_sync` until the next round or forward. A *mark*
+// is one run of a parameter's accumulator.
 #pragma once
 
+#include <atomic>
 #include <mutex>
 #include <optional>
 
 #include "autograd/forecast.h"
-#include "autograd/task_end.h"
+#include "schedule/round_state.h"
 
 namespace flexreduce {
 
-class Observer : public TaskWatcher, public std::enable_shared_from_this<Observer> {
+// What the current task means for a wrapper.
+struct Involvement {
+  std::optional<RoundKind> round;
+  bool is_no_sync = false;  // There is no round, and the user has asked for none.
+};
+
+// Its methods may be called from any thread, without the GIL. It holds no lock while it calls the
+// virtual ones.
+class Observer : public std::enable_shared_from_this<Observer> {
  public:
-  enum class Opening { kFresh, kRepeat, kEither };
-  // Why the launch order cannot be trusted to this backward's graph.
-  enum class HoldReason { kNone, kNewFunction, kOtherWrapper, kInnerBackward };
-
-  ~Observer() override;
-
-  // Callers hold this, and must not hold the GIL while they wait for it.
-  mutable std::recursive_mutex mutex;
-
-  void end_forward(bool synchronises, const std::vector<at::Tensor>& outputs);
-  // The next backward synchronises, whatever its graph.
-  void arm() { is_armed_ = true; }
-  // Off inside `no_sync`.
-  void set_sync_enabled(bool is_enabled) { is_sync_enabled_ = is_enabled; }
-  // Removes the hooks for good.
-  void detach();
-
- protected:
-  Observer();
+  virtual ~Observer() = default;
 
   // Hooks a parameter's accumulator, unless that is done. `.to()` and unfreezing make new ones.
   void track(int id, const at::Tensor& parameter);
-  void begin_watching_forward();
-  void disarm() { is_armed_ = false; }
-  // Forgets a backward whose end never came. Returns whether it had opened a round.
-  bool forget_unfinished_backward();
-  // Off once a rank has joined, since it shadows only one round for each forward.
-  void set_repeats_enabled(bool is_enabled) { are_repeats_enabled_ = is_enabled; }
-  void distrust_predicted_uses() { are_predicted_uses_trusted_ = false; }
+  // Lets go of the parameter and its accumulator.
+  void untrack(int id);
+  bool tracks(const at::Tensor& parameter) const;
+  // Removes the hooks for good.
+  void detach();
+  bool is_detached() const { return is_detached_; }
 
-  virtual void open_round(Opening opening) = 0;
-  virtual void expect(const std::vector<int>& awaited, HoldReason reason) = 0;
+  void begin_recording_forward();
+  void end_recording_forward(bool synchronises, const std::vector<at::Tensor>& outputs);
+  // While it is armed, the next backward synchronises, whatever its graph.
+  void set_armed(bool is_armed);
+  // Off inside `no_sync`.
+  void set_sync_enabled(bool is_enabled) { is_sync_enabled_ = is_enabled; }
+
+  // For a task that has reached one of the hooks. `output_of` is the forward whose output it was.
+  Involvement involvement_at_hook(const Forward* output_of);
+  // For a task that may never reach one.
+  Involvement involvement_in_graph();
+
+  // The round has opened in the current task. Hooks the accumulators that its graph has and the
+  // parameters no longer do, and returns the ids that `mark_ready` will be called with.
+  // With `trusts_hidden_uses` false, every id waits for every reentrant node.
+  struct Expected {
+    std::vector<int> ids;
+    bool has_new_function;
+  };
+  Expected follow_outermost_task(bool trusts_hidden_uses);
+  // The same for a task that shows only a part of the backward, so that nothing is predicted.
+  void follow_inner_task();
+  void end_round();
+  // This node of the outermost task is running a backward that has reached the hooks.
+  void note_reentry(const Node& node);
+
+ protected:
+  // A hook is running: on an output of this forward, or else on this parameter.
+  virtual void reached(const Forward* output_of, std::optional<int> id) = 0;
   virtual void before_mark(int id) = 0;
   virtual void after_mark(int id) = 0;
-  virtual void settle(int id) = 0;
-  virtual void close_round() = 0;
-  virtual void fail_round() noexcept = 0;
-  virtual void bypassed(int id) = 0;
+  virtual void mark_ready(int id) = 0;
+  virtual void hook_raised(const std::exception_ptr& error) = 0;
   [[noreturn]] virtual void refuse_moved(int id, const std::string& was) = 0;
 
  private:
-  struct Backward {
-    std::vector<int> tasks;  // Those that are watched and have not ended.
-    bool is_open = false;
-    bool is_quiet = false;  // It is meant not to synchronise.
-    int first_marked = -1;
-    std::shared_ptr<Forecast> forecast;
-    std::vector<std::unique_ptr<HookedNode>> replaced_accumulators;
-  };
+  struct OutputHook;
   struct Tracked {
     at::Tensor parameter;
     std::unique_ptr<HookedNode> accumulator;
+  };
+  struct LeafOutput {
+    at::Tensor tensor;
+    Forward* forward = nullptr;
+    std::unique_ptr<HookedNode> accumulator;
+  };
+  struct OpenRound {
+    std::shared_ptr<Forecast> forecast;  // Null if the round opened in an inner task.
+    std::vector<std::unique_ptr<HookedNode>> replaced_accumulators;
   };
 
   template <class Call>
   auto as_hook(Call call);
   std::unique_ptr<HookedNode> hook_accumulator(NodePtr node, int id);
-  void hook_output(const at::Tensor& output, const std::shared_ptr<Forward>& forward);
-  void enter_task(Forward* through);
-  void consider_opening(Forward* through);
+  void hook_output(const at::Tensor& output, Forward& forward);
+  void unhook_unneeded_leaves();
   bool task_accumulates_here() const;
-  void open(Opening opening, Forward* through);
+  Involvement involvement(Forward::Sync through_output);
+  std::shared_ptr<Forecast> follow_task(bool trusts_hidden_uses);
   void hook_replaced_accumulator(Node& accumulator, int id);
-  HoldReason find_hold_reason(const Forecast& forecast, const Forward* through) const;
-  bool takes_part_in_current_task();
-  bool is_shared_with_another_wrapper(int id) const;
-  bool leave_task(int task);
-  void task_succeeded(int task) override;
-  void task_failed(int task) noexcept override;
 
-  const uint64_t turn_;  // In the order of construction.
-  std::vector<Tracked> tracked_;
+  mutable std::recursive_mutex mutex_;
+  std::vector<Tracked> tracked_;  // By id.
   IdsByTensor ids_;
-  Forwards forwards_;
+  const std::shared_ptr<Forwards> forwards_ = std::make_shared<Forwards>();
+  std::unordered_map<const Node*, LeafOutput> leaf_outputs_;
+  size_t leaf_outputs_kept_ = 0;
   History history_;
-  std::optional<Backward> backward_;
-  bool is_armed_ = false;
-  bool is_sync_enabled_ = true;
-  bool are_repeats_enabled_ = true;
-  bool are_predicted_uses_trusted_ = true;
-  bool has_surveyed_ = false;
-  bool is_detached_ = false;
+  std::optional<RoundKind> armed_for_;
+  std::optional<OpenRound> round_;
+  std::atomic<int> last_marked_task_ = kNoTask;
+  std::atomic<bool> is_sync_enabled_ = true;
+  std::atomic<bool> is_detached_ = false;
 };
 
 }  // namespace flexreduce

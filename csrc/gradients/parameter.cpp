@@ -62,4 +62,16 @@ at::Tensor Signature::empty() const {
   return at::empty_strided(sizes, strides, c10::TensorOptions(dtype).device(device));
 }
 
+void Parameter::free_unless_used() {
+  const c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl> weak(
+      tensor.getIntrusivePtr());
+  tensor.reset();
+  tensor = at::Tensor(weak.lock());
+  if (tensor.defined()) return;
+  const std::vector<int64_t> no_strides(signature.sizes.size());
+  tensor = at::empty_strided(signature.sizes, no_strides,
+                             c10::TensorOptions(signature.dtype).device(signature.device));
+  presence = kFreed;
+}
+
 }  // namespace flexreduce

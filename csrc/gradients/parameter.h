@@ -30,12 +30,22 @@ struct Signature {
 };
 
 struct Parameter {
+  enum Presence {
+    kInModule,
+    kRemoved,  // It has left the module, but a graph or the user may still have it.
+    kFreed,    // Nobody had it any longer, and `tensor` is a placeholder with its shape.
+  };
+
   Parameter(std::string name, const at::Tensor& tensor)
       : tensor(tensor), signature(tensor), name(std::move(name)) {}
 
   at::Tensor& grad() { return tensor.mutable_grad(); }
+  bool has_changed() const { return presence != kFreed && !signature.describes(tensor); }
+  // Lets go of the tensor, and takes it back if something else has kept it alive.
+  void free_unless_used();
 
   at::Tensor tensor;
+  Presence presence = kInModule;
   int index = -1;          // Its number on every rank, once they have agreed on one.
   bool is_agreed = false;  // It has an index, and `signature` still describes it.
   bool is_fresh = false;   // Autograd made `.grad`, and may share its memory with other tensors.

@@ -53,9 +53,15 @@ void Registry::update(const NamedTensors& parameters) {
       parameter = &all_.emplace_back(name, tensor);
     }
     parameter->name = name;
+    parameter->presence = Parameter::kInModule;
     by_name_[name] = parameter;
   }
-  for (Parameter& known : all_) {
+  removed_ids_.clear();
+  for (int id = 0; id < static_cast<int>(all_.size()); ++id) {
+    Parameter& known = all_[id];
+    if (listed.count(known.tensor.unsafeGetTensorImpl())) continue;
+    removed_ids_.push_back(id);
+    if (known.presence == Parameter::kInModule) known.presence = Parameter::kRemoved;
     while (by_name_.emplace(known.name, &known).first->second != &known) known.name += " (removed)";
   }
 }
@@ -64,7 +70,7 @@ void Registry::check_signatures() {
   for (size_t index = 0; index < indexed_.size(); ++index) {
     prefetch(index);
     Parameter* const parameter = indexed_[index];
-    parameter->is_agreed = parameter->signature.describes(parameter->tensor);
+    parameter->is_agreed = !parameter->has_changed();
   }
 }
 

@@ -22,6 +22,7 @@ class Registry {
 
   // Matches by object, then by name. One that is missing stays, since it may still be in a graph.
   void update(const NamedTensors& parameters);
+  const std::vector<int>& removed_ids() const { return removed_ids_; }
   void check_signatures();
 
   bool has_new_parameters() const;
@@ -50,6 +51,7 @@ class Registry {
   std::deque<Parameter> all_;
   std::vector<Parameter*> indexed_;
   std::unordered_map<std::string, Parameter*> by_name_;
+  std::vector<int> removed_ids_;
   std::vector<c10::Device> devices_;  // In the order in which they appeared.
 };
 

@@ -3,8 +3,8 @@
 
 #include "gradients/buffers.h"
 #include "gradients/streams.h"
+#include "host/connection.h"
 #include "schedule/round.h"
-#include "transport/foreign_watch.h"
 #include "transport/transport.h"
 
 namespace flexreduce {
@@ -16,21 +16,18 @@ class TensorMover final : public GradientMover {
     const Schedule& schedule;
     Buffers& buffers;
     Group& group;
-    ForeignWatch& foreign;
-    // A copy of a wrapper connects in its first round, and that replaces both of these.
+    // A copy of a wrapper connects in its first round, and that may replace the transport.
     const std::unique_ptr<Transport>& transport;
-    const std::unique_ptr<Channel>& channel;
+    Connection& connection;
     bool keeps_gradients_apart;  // `.grad` never points into a bucket.
   };
 
-  TensorMover(Context context, double divisor, std::vector<c10::Stream> caller_streams);
+  TensorMover(Context context, RoundKind kind, std::vector<c10::Stream> caller_streams);
 
   // These bracket autograd's accumulation into a parameter.
   void before_accumulating(Parameter& parameter);
-  void after_accumulating(Parameter& parameter) { streams_.note(parameter.tensor.device()); }
+  void after_accumulating(Parameter& parameter);
 
-  // From now on this rank contributes zeros and receives nothing.
-  void become_shadow() { is_shadow_ = true; }
   // Ends a round that raised on every rank: what was not repaired stays in the local gradient.
   void keep_leftovers();
   // Ends a round whose buckets may never arrive: gradients that are in flight become None.
@@ -38,15 +35,15 @@ class TensorMover final : public GradientMover {
 
   int64_t sparse_bytes() const { return sparse_bytes_; }
 
-  Bits holding() override;
-  bool has_seen_foreign() override { return foreign_.has_seen(); }
+  Bits with_gradient() override;
+  Bits removed() override;
   void pack_early(int bucket) override;
-  void launch(int bucket, const Plan& plan) override;
-  std::optional<std::string> account(Summary& summary) override;
-  void drain() override { transport_->do_own_share(); }
-  void publish(const Bits& sent) override;
+  void launch(int bucket, const Plan& plan, int divisor) override;
+  std::optional<std::string> summarise(Summary& summary) override;
+  void do_own_share() override { transport_->do_own_share(); }
+  void publish(const Bits& slots) override;
   std::vector<Item> agree_on_new_parameters() override;
-  void repair(const Bits& dense, const Bits& sparse) override;
+  void repair(const Bits& dense, const Bits& sparse, int divisor) override;
 
  private:
   struct Entry {
@@ -61,6 +58,7 @@ class TensorMover final : public GradientMover {
     int64_t sent_version = 0;
     const void* sent_storage = nullptr;
     bool is_aside = false;  // `.grad` was cleared, so that a late gradient does not touch `sent`.
+    bool is_accumulating = false;
     bool lives_in_slot = false;
     bool is_published = false;
     at::Tensor rest;  // What `.grad` holds beyond `sent`, as of the close.
@@ -71,10 +69,10 @@ class TensorMover final : public GradientMover {
   at::Tensor sendable(Parameter& parameter) const;
   bool can_live_in_slot(const Parameter& parameter, const at::Tensor& gradient) const;
   Packing prepare(int bucket, const std::vector<Write>& writes);
-  void settle_in_slot(Buffer& buffer, const Write& write);
+  void move_into_slot(Buffer& buffer, const Write& write);
   void finish_sending();
   void publish_bucket(int bucket, const Bits& sent);
-  void repair_dense(const std::vector<int>& indices);
+  void repair_dense(const std::vector<int>& indices, double scale);
   void check_can_receive(const Parameter& parameter) const;
 
   Registry& registry_;
@@ -82,14 +80,12 @@ class TensorMover final : public GradientMover {
   Buffers& buffers_;
   const std::unique_ptr<Transport>& transport_;
   Group& group_;
-  ForeignWatch& foreign_;
-  const std::unique_ptr<Channel>& channel_;
+  Connection& connection_;
   const bool keeps_gradients_apart_;
-  const double scale_;
+  const bool has_joined_;  // This rank contributes zeros and receives nothing.
   Streams streams_;
   std::vector<Entry> entries_;       // By index.
   std::vector<at::Tensor> written_;  // The buckets on accelerators that this round has packed.
-  bool is_shadow_ = false;
   bool has_packed_early_ = false;
   int64_t sparse_bytes_ = 0;
 };

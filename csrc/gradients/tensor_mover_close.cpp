@@ -44,13 +44,14 @@ class Delivery {
 
 }  // namespace
 
-std::optional<std::string> TensorMover::account(Summary& summary) {
+std::optional<std::string> TensorMover::summarise(Summary& summary) {
   std::optional<std::string> error;
   const auto refuse = [&](const Parameter& parameter, const char* what) {
-    error = c10::str("the gradient of '", parameter.name, "' on ", channel_->ranks.my_name(), what);
+    error =
+        c10::str("the gradient of '", parameter.name, "' on ", connection_.ranks.my_name(), what);
   };
-  summary.set_if(Summary::kNewParameters, !is_shadow_ && registry_.has_new_parameters());
-  for (int index = 0; index < registry_.size() && !is_shadow_; ++index) {
+  summary.set_if(Summary::kNewParameters, !has_joined_ && registry_.has_new_parameters());
+  for (int index = 0; index < registry_.size() && !has_joined_; ++index) {
     registry_.prefetch(index);
     if (const size_t ahead = index + 8; ahead < entries_.size()) {
       __builtin_prefetch(entries_[ahead].sent.unsafeGetTensorImpl());
@@ -84,12 +85,11 @@ std::optional<std::string> TensorMover::account(Summary& summary) {
   return error;
 }
 
-void TensorMover::publish(const Bits& sent) {
+void TensorMover::publish(const Bits& slots) {
   const at::NoGradGuard no_grad;
   finish_sending();
-  if (is_shadow_) return drop_sent();
   for (size_t bucket = 0; bucket < layout().buckets().size(); ++bucket) {
-    publish_bucket(static_cast<int>(bucket), sent);
+    publish_bucket(static_cast<int>(bucket), slots);
   }
 }
 
@@ -120,40 +120,41 @@ void TensorMover::publish_bucket(int bucket, const Bits& sent) {
 }
 
 void TensorMover::check_can_receive(const Parameter& parameter) const {
-  if (parameter.is_agreed || is_shadow_) return;
+  if (parameter.is_agreed || has_joined_) return;
   throw Fault(Fault::kLost, c10::str("parameter '", parameter.name, "' was cast or moved on ",
-                                     channel_->ranks.my_name(),
+                                     connection_.ranks.my_name(),
                                      " alone, and other ranks train it. Make the same change on "
                                      "every rank"));
 }
 
 std::vector<Item> TensorMover::agree_on_new_parameters() {
-  registry_.agree_on_new_parameters(*channel_);
+  registry_.agree_on_new_parameters(connection_.channel());
   entries_.resize(registry_.size());
   return registry_.items();
 }
 
-void TensorMover::repair(const Bits& dense, const Bits& sparse) {
+void TensorMover::repair(const Bits& dense, const Bits& sparse, int divisor) {
   RECORD_USER_SCOPE("flexreduce::repair");
+  const double scale = 1.0 / divisor;
   const at::NoGradGuard no_grad;
   std::map<int, std::vector<int>> by_kind;
   dense.for_each([&](int index) { by_kind[schedule_.items()[index].kind].push_back(index); });
-  for (const auto& kind : by_kind) repair_dense(kind.second);
+  for (const auto& kind : by_kind) repair_dense(kind.second, scale);
 
   sparse.for_each([&](int index) {
     Parameter& parameter = registry_[index];
     const Signature& signature = parameter.signature;
     check_can_receive(parameter);
     const at::Tensor mine = std::move(entries_[index].rest);
-    const at::Tensor mean =
-        sum_sparse(mine, scale_, signature.sizes,
-                   c10::TensorOptions(signature.dtype).device(signature.device), *channel_, group_);
+    const at::Tensor mean = sum_sparse(mine, scale, signature.sizes,
+                                       c10::TensorOptions(signature.dtype).device(signature.device),
+                                       connection_.channel(), group_);
     sparse_bytes_ += mean._values().nbytes() + mean._indices().nbytes();
-    if (!is_shadow_) parameter.grad() = mean;
+    if (!has_joined_) parameter.grad() = mean;
   });
 }
 
-void TensorMover::repair_dense(const std::vector<int>& indices) {
+void TensorMover::repair_dense(const std::vector<int>& indices, double scale) {
   const Signature& first = registry_[indices.front()].signature;
   int64_t count = 0;
   for (int index : indices) count += registry_[index].signature.real_count;
@@ -172,11 +173,11 @@ void TensorMover::repair_dense(const std::vector<int>& indices) {
         {rest.defined() ? sources.back().const_data_ptr() : nullptr, target, signature.real_count});
     target += signature.real_count * flat.itemsize();
   }
-  pack(first.device, first.real_dtype(), flat.scalar_type(), scale_, spans);
+  pack(first.device, first.real_dtype(), flat.scalar_type(), scale, spans);
   sources.clear();
   if (count > 0) group_.start_sum(flat);
   group_.finish_sums();
-  if (is_shadow_) return;
+  if (has_joined_) return;
 
   Delivery delivery(flat);
   std::vector<at::Tensor> means;

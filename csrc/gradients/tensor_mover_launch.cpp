@@ -13,24 +13,23 @@ struct TensorMover::Packing {
   std::vector<at::Tensor> copies;  // Of the gradients that a kernel could not read as they were.
 };
 
-TensorMover::TensorMover(Context context, double divisor, std::vector<c10::Stream> caller_streams)
+TensorMover::TensorMover(Context context, RoundKind kind, std::vector<c10::Stream> caller_streams)
     : registry_(context.registry),
       schedule_(context.schedule),
       buffers_(context.buffers),
       transport_(context.transport),
       group_(context.group),
-      foreign_(context.foreign),
-      channel_(context.channel),
+      connection_(context.connection),
       keeps_gradients_apart_(context.keeps_gradients_apart),
-      scale_(1 / divisor),
+      has_joined_(kind == RoundKind::kJoined),
       streams_(std::move(caller_streams)),
       entries_(registry_.size()) {
   registry_.check_signatures();
-  foreign_.restart();
 }
 
 void TensorMover::before_accumulating(Parameter& parameter) {
   Entry& entry = entries_[parameter.index];
+  entry.is_accumulating = true;
   if (entry.sent.defined() && !entry.is_aside && parameter.grad().is_same(entry.sent)) {
     parameter.grad().reset();
     entry.is_aside = true;
@@ -40,8 +39,14 @@ void TensorMover::before_accumulating(Parameter& parameter) {
   }
 }
 
+void TensorMover::after_accumulating(Parameter& parameter) {
+  if (parameter.index >= 0) entries_[parameter.index].is_accumulating = false;
+  streams_.note(parameter.tensor.device());
+}
+
 at::Tensor TensorMover::sendable(Parameter& parameter) const {
-  if (is_shadow_) return {};
+  // A collective in a hook, or on another device's thread, can force a launch in mid-accumulation.
+  if (has_joined_ || entries_[parameter.index].is_accumulating) return {};
   const at::Tensor& gradient = parameter.grad();
   const bool is_dense = gradient.defined() && gradient.layout() == at::kStrided;
   return is_dense && parameter.is_agreed ? gradient : at::Tensor();
@@ -59,12 +64,21 @@ bool TensorMover::can_live_in_slot(const Parameter& parameter, const at::Tensor&
          (parameter.is_fresh || Buffer::lender_of(gradient) || gradient.storage().use_count() == 1);
 }
 
-Bits TensorMover::holding() {
+Bits TensorMover::with_gradient() {
   Bits held;
   for (int index = 0; index < registry_.size(); ++index) {
     if (sendable(registry_[index]).defined()) held.set(index);
   }
   return held;
+}
+
+Bits TensorMover::removed() {
+  Bits indices;
+  for (int id : registry_.removed_ids()) {
+    Parameter& parameter = registry_.all()[id];
+    if (parameter.index >= 0 && !parameter.grad().defined()) indices.set(parameter.index);
+  }
+  return indices;
 }
 
 TensorMover::Packing TensorMover::prepare(int bucket, const std::vector<Write>& writes) {
@@ -92,7 +106,7 @@ TensorMover::Packing TensorMover::prepare(int bucket, const std::vector<Write>& 
   return packing;
 }
 
-void TensorMover::settle_in_slot(Buffer& buffer, const Write& write) {
+void TensorMover::move_into_slot(Buffer& buffer, const Write& write) {
   Parameter& parameter = registry_[write.index];
   const Slot& slot = layout().slot(write.index);
   const at::Tensor& gradient = write.gradient;
@@ -122,11 +136,11 @@ void TensorMover::pack_early(int bucket) {
   const Packing packing = prepare(bucket, writes);
   const at::Tensor& flat = packing.buffer.flat();
   pack(flat.device(), packing.from, flat.scalar_type(), 1, packing.spans);
-  for (const Write& write : writes) settle_in_slot(packing.buffer, write);
+  for (const Write& write : writes) move_into_slot(packing.buffer, write);
   has_packed_early_ = true;
 }
 
-void TensorMover::launch(int bucket, const Plan& plan) {
+void TensorMover::launch(int bucket, const Plan& plan, int divisor) {
   std::vector<Write> writes;
   writes.reserve(layout().buckets()[bucket].parameters.size());
   for (int index : layout().buckets()[bucket].parameters) {
@@ -140,13 +154,11 @@ void TensorMover::launch(int bucket, const Plan& plan) {
   const auto member = [this](int index) {
     return BucketMember{registry_[index].tensor, registry_[index].signature.real_sizes};
   };
-  foreign_.as_ours([&] {
-    transport_->start({bucket, layout(), plan, packing.buffer.flat(), packing.from,
-                       std::move(packing.spans), scale_, member});
-  });
+  transport_->start({bucket, layout(), plan, packing.buffer.flat(), packing.from,
+                     std::move(packing.spans), 1.0 / divisor, member});
   for (const Write& write : writes) {
     if (!write.gradient.defined()) continue;
-    settle_in_slot(packing.buffer, write);
+    move_into_slot(packing.buffer, write);
     Entry& entry = entries_[write.index];
     entry.sent = registry_[write.index].grad();
     entry.lives_in_slot = packing.buffer.holds(layout().slot(write.index), entry.sent);

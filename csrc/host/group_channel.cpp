@@ -9,7 +9,7 @@ void GroupChannel::begin(Topic topic, Bytes mine) {
   mine_ = std::move(mine);
 }
 
-Bytes GroupChannel::finish() {
+Bytes GroupChannel::end() {
   int64_t header[] = {static_cast<int64_t>(topic_), static_cast<int64_t>(mine_.size())};
   const at::Tensor gathered = group_.gather(at::from_blob(header, {2}, at::kLong).clone());
   const auto headers = gathered.accessor<int64_t, 2>();

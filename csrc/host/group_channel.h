@@ -10,13 +10,15 @@ namespace flexreduce {
 // collectives on every rank.
 class GroupChannel final : public Channel {
  public:
-  GroupChannel(Ranks ranks, Group& group) : Channel(std::move(ranks)), group_(group) {}
+  GroupChannel(Ranks ranks, Group group) : Channel(std::move(ranks)), group_(std::move(group)) {}
 
-  Bytes finish() override;
+  bool is_apart_from_group() const override { return false; }
 
  private:
   void begin(Topic topic, Bytes mine) override;
-  Group& group_;
+  Bytes end() override;
+
+  Group group_;
   Topic topic_ = Topic::kClose;
   Bytes mine_;
 };

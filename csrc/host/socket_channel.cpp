@@ -10,6 +10,7 @@ namespace flexreduce {
 namespace {
 
 constexpr char kGivingUp = '!';
+constexpr char kNotice = '*';
 
 }  // namespace
 
@@ -39,7 +40,7 @@ void SocketChannel::progress() {
   take_hops();
 }
 
-Bytes SocketChannel::finish() {
+Bytes SocketChannel::end() {
   const auto is_sending = [](const auto& link) { return link->has_unsent(); };
   Wait wait(monitor_);
   for (take_hops(); !is_done() || std::any_of(links_.begin(), links_.end(), is_sending);
@@ -70,8 +71,13 @@ void SocketChannel::pump(std::chrono::milliseconds timeout) {
   }
   ::poll(watched.data(), watched.size(), static_cast<int>(timeout.count()));
   for (size_t at = 0; at < links_.size(); ++at) {
-    if (watched[at].revents || links_[at]->descriptor() < 0) links_[at]->receive();
-    links_[at]->flush();
+    Link& link = *links_[at];
+    if (watched[at].revents || link.descriptor() < 0) link.receive();
+    link.flush();
+    for (auto frame = link.frames.begin(); frame != link.frames.end();) {
+      if (frame->tag == kNotice) notices.push_back({link.peer, frame->payload, Wait::Clock::now()});
+      frame = frame->tag == kNotice ? link.frames.erase(frame) : std::next(frame);
+    }
   }
 }
 
@@ -97,10 +103,17 @@ void SocketChannel::throw_lost(const Link& link) const {
                                   " is gone: its host no longer answers, so it has lost power or "
                                   "its network. Restart the job from its last checkpoint");
   }
-  throw Fault(Fault::kLost,
-              ranks.name_of(link.peer) +
-                  " is gone: its process has ended, or has dropped its wrapper. Its own log says "
-                  "why. If it ran out of batches first, train inside `with model.join():`");
+  throw Fault::rank_gone(ranks.name_of(link.peer), "its process has ended");
+}
+
+bool SocketChannel::is_behind_previous_rank() {
+  pump(std::chrono::milliseconds(0));
+  return hops_ > 0 && is_done() && !incoming(0).frames.empty() &&
+         incoming(0).frames.front().tag != kGivingUp;
+}
+
+void SocketChannel::notify(const Bytes& payload) {
+  for (size_t hop = 0; hop < hops_; ++hop) outgoing(hop).send(kNotice, payload);
 }
 
 void SocketChannel::give_up(const std::string& reason) {

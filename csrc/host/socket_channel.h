@@ -12,21 +12,36 @@ namespace flexreduce {
 
 class SocketChannel final : public Channel {
  public:
+  // A message to the neighbours that belongs to no exchange.
+  struct Notice {
+    int peer;
+    Bytes payload;
+    Wait::Clock::time_point arrival;
+  };
+
   // Takes ownership of one connected socket for each hop in each direction.
   SocketChannel(Ranks ranks, const std::vector<int>& outgoing, const std::vector<int>& incoming,
                 WaitMonitor& monitor);
 
   void progress() override;
-  Bytes finish() override;
+  bool is_apart_from_group() const override { return true; }
 
   // Throws if a peer has given up, or has been gone for `grace`. A peer that has its result may
   // leave while this rank is still receiving, so a closed link is not at once a fault.
   void check_peers(std::chrono::milliseconds grace);
   // Tells the neighbours, who tell theirs, that this rank will not go on.
   void give_up(const std::string& reason);
+  void notify(const Bytes& payload);
+  // These compare this rank with the one before it, whose message is the first that it takes.
+  bool is_ahead_of_previous_rank() const { return hop_ == 0 && !is_done(); }
+  bool is_behind_previous_rank();
+
+  // Those that have arrived by the last call that read the sockets. The reader removes them.
+  std::vector<Notice> notices;
 
  private:
   void begin(Topic topic, Bytes mine) override;
+  Bytes end() override;
   void pump(std::chrono::milliseconds timeout);
   void take_hops();
   [[noreturn]] void throw_lost(const Link& link) const;

@@ -2,14 +2,42 @@
 
 #include <optional>
 
-#include "autograd/backward_call.h"
-#include "autograd/engine.h"
+#include "coordinator/backward.h"
 #include "host/interrupt.h"
 
 namespace flexreduce {
+namespace {
 
-pybind11::object wrap_run_backward(pybind11::object run_backward, unsigned long main_thread) {
-  namespace py = pybind11;
+namespace py = pybind11;
+
+template <class Step>
+auto without_gil(Step step) {
+  const py::gil_scoped_release released;
+  return step();
+}
+
+py::object call_engine(const py::object& run_backward, const py::args& arguments,
+                       const py::kwargs& keywords) {
+  std::optional<Backward::Call> call;
+  without_gil([&] { call.emplace(); });
+  py::object result;
+  try {
+    result = run_backward(*arguments, **keywords);
+  } catch (const py::error_already_set& error) {
+    const std::optional<Fault> fault = without_gil([&] { return call->raised(); });
+    // Python's handler turns the signal that ended a wait into the one KeyboardInterrupt.
+    if (PyErr_CheckSignals() != 0) throw py::error_already_set();
+    // A hook of the user's may have caught our error, and the backward failed for another reason.
+    if (fault && py::str(error.value()).contains(fault->what())) throw *fault;
+    throw;
+  }
+  without_gil([&] { call->returned(); });
+  return result;
+}
+
+}  // namespace
+
+py::object wrap_run_backward(py::object run_backward, unsigned long main_thread) {
   // Unlike `signal`, this module does not spend microseconds on looking for an enum's member.
   const py::module_ signals = py::module_::import("_signal");
   const auto ctrl_c_raises = [get_handler = py::object(signals.attr("getsignal")),
@@ -18,22 +46,13 @@ pybind11::object wrap_run_backward(pybind11::object run_backward, unsigned long 
   };
 
   return py::cpp_function([=](const py::args& arguments, const py::kwargs& keywords) {
-    if (current_task() != kNoTask) return run_backward(*arguments, **keywords);
     // A handler of the user's own may mean to finish the step, so it is left to run after backward.
     std::optional<InterruptWatch> watch;
-    if (PyThread_get_thread_ident() == main_thread && ctrl_c_raises()) watch.emplace();
-    BackwardCall call;
-    try {
-      return run_backward(*arguments, **keywords);
-    } catch (const py::error_already_set&) {
-      {
-        const py::gil_scoped_release without_gil;
-        call.wait_until_released();
-      }
-      // Python's handler turns the signal that ended a wait into the one KeyboardInterrupt.
-      if (PyErr_CheckSignals() != 0) throw py::error_already_set();
-      throw;
+    if (current_task() == kNoTask && PyThread_get_thread_ident() == main_thread &&
+        ctrl_c_raises()) {
+      watch.emplace();
     }
+    return call_engine(run_backward, arguments, keywords);
   });
 }
 

@@ -6,9 +6,9 @@
 
 namespace flexreduce {
 
-// Returns a function that calls `run_backward`, and adds two things to it. The reducers have dealt
-// with a failure before its exception reaches the caller, and Ctrl-C ends a wait on any thread.
-// `main_thread` is the identifier that Python's `threading` gives to the main thread.
+// Returns a function that calls `run_backward`, and adds three things to it. The coordinator knows
+// which calls are inside others, rounds have ended before an exception reaches the caller, and
+// Ctrl-C ends a wait on any thread. `main_thread` is the main thread's `ident` in `threading`.
 pybind11::object wrap_run_backward(pybind11::object run_backward, unsigned long main_thread);
 
 }  // namespace flexreduce

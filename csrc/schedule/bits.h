@@ -9,7 +9,8 @@ namespace flexreduce {
 
 using Bytes = std::string;
 
-// A set of parameter indices. It grows as needed, and has no trailing zero bytes.
+// A set of small numbers, such as parameter indices. It grows as needed, and has no trailing zero
+// bytes.
 class Bits {
  public:
   Bits() = default;
@@ -23,6 +24,11 @@ class Bits {
     bytes_[index / 8] |= static_cast<char>(1 << index % 8);
   }
   bool any() const { return !bytes_.empty(); }
+  // The set must not be empty.
+  int first() const {
+    const size_t at = bytes_.find_first_not_of('\0');
+    return static_cast<int>(8 * at) + __builtin_ctz(static_cast<unsigned char>(bytes_[at]));
+  }
   const Bytes& bytes() const { return bytes_; }
 
   bool operator==(const Bits& other) const { return bytes_ == other.bytes_; }

@@ -2,8 +2,6 @@
 
 #include <set>
 
-#include "schedule/fault.h"
-
 namespace flexreduce {
 
 std::vector<std::string> split_lines(const Bytes& text) {
@@ -16,13 +14,38 @@ std::vector<std::string> split_lines(const Bytes& text) {
   return lines;
 }
 
+Bytes MaximaAndBits::encode() const {
+  return to_bytes(std::vector{static_cast<uint32_t>(maxima.size())}) + to_bytes(maxima) +
+         bits.bytes();
+}
+
+MaximaAndBits MaximaAndBits::decode(const Bytes& message) {
+  constexpr size_t kWord = sizeof(uint32_t);
+  const std::string_view all = message;
+  const size_t length = kWord * from_bytes<uint32_t>(all.substr(0, kWord)).at(0);
+  return {from_bytes<uint32_t>(all.substr(kWord, length)), Bits(all.substr(kWord + length))};
+}
+
+void merge_maxima(std::vector<uint32_t>& mine, const std::vector<uint32_t>& theirs) {
+  if (mine.size() < theirs.size()) mine.resize(theirs.size());
+  for (size_t at = 0; at < theirs.size(); ++at) mine[at] = std::max(mine[at], theirs[at]);
+}
+
 void merge(Topic topic, Bytes& mine, const Bytes& theirs) {
-  if (topic == Topic::kFirst) {
-    if (mine.empty() || (!theirs.empty() && theirs < mine)) mine = theirs;
-  } else if (topic == Topic::kLines) {
+  if (topic == Topic::kLines) {
     const std::vector<std::string> lines = split_lines(mine + theirs);
     mine.clear();
     for (const std::string& line : std::set(lines.begin(), lines.end())) mine += line + '\n';
+  } else if (mine.empty()) {
+    mine = theirs;
+  } else if (topic == Topic::kFirst) {
+    if (!theirs.empty() && theirs < mine) mine = theirs;
+  } else if (topic == Topic::kClose || topic == Topic::kGreatest) {
+    MaximaAndBits merged = MaximaAndBits::decode(mine);
+    const MaximaAndBits other = MaximaAndBits::decode(theirs);
+    merge_maxima(merged.maxima, other.maxima);
+    merged.bits = merged.bits | other.bits;
+    mine = merged.encode();
   } else {
     if (mine.size() < theirs.size()) mine.resize(theirs.size());
     for (size_t at = 0; at < theirs.size(); ++at) mine[at] |= theirs[at];
@@ -40,11 +63,30 @@ std::optional<Bytes> Channel::from_lowest_rank(const std::optional<Bytes>& mine)
   return message.substr(4);
 }
 
+std::optional<Fault> Channel::fault_of_lowest_rank(const std::optional<Fault>& mine) {
+  std::optional<Bytes> text;
+  if (mine) text = static_cast<char>(mine->kind) + Bytes(mine->what());
+  text = from_lowest_rank(text);
+  if (!text) return std::nullopt;
+  return Fault(static_cast<Fault::Kind>(text->front()), text->substr(1));
+}
+
+uint32_t Channel::greatest(uint32_t mine) {
+  const Bytes merged = exchange(Topic::kGreatest, MaximaAndBits{{mine}, {}}.encode());
+  return MaximaAndBits::decode(merged).maxima[0];
+}
+
 void Channel::check_topic(Topic mine, char theirs, int peer) const {
   if (static_cast<char>(mine) == theirs) return;
   const auto activity = [](char topic) -> std::string {
-    return topic == static_cast<char>(Topic::kBuffers) ? "starting a forward"
-                                                       : "synchronising gradients";
+    switch (static_cast<Topic>(topic)) {
+      case Topic::kTurn:
+        return "starting a forward, a round of another wrapper or a join()";
+      case Topic::kGreatest:
+        return "issuing one of the model's own collectives";
+      default:
+        return "synchronising gradients";
+    }
   };
   throw Fault(Fault::kLost,
               "the ranks are out of step: this rank is " + activity(static_cast<char>(mine)) +

@@ -7,21 +7,33 @@
 #include <vector>
 
 #include "schedule/bits.h"
+#include "schedule/fault.h"
 
 namespace flexreduce {
 
 // What an exchange is for, which also says how it merges. Every merge is commutative, associative
 // and idempotent, so a message may reach a rank by several paths.
 enum class Topic : char {
-  kPlan = 'p',     // Bitwise OR.
-  kClose = 'c',    // Bitwise OR.
-  kDetail = 'd',   // Bitwise OR.
-  kBuffers = 'b',  // Bitwise OR.
-  kFirst = 'f',    // The least message that is not empty.
-  kLines = 'l',    // The union of lines, sorted.
+  kTurn = 't',      // Bitwise OR.
+  kPlan = 'p',      // Bitwise OR.
+  kDetail = 'd',    // Bitwise OR.
+  kClose = 'c',     // As MaximaAndBits.
+  kGreatest = 'g',  // As MaximaAndBits.
+  kFirst = 'f',     // The least message that is not empty.
+  kLines = 'l',     // The union of lines, sorted.
+};
+
+// A message whose numbers merge to the greatest at each position, and whose bits are ORed.
+struct MaximaAndBits {
+  Bytes encode() const;
+  static MaximaAndBits decode(const Bytes& message);
+
+  std::vector<uint32_t> maxima;
+  Bits bits;
 };
 
 void merge(Topic topic, Bytes& mine, const Bytes& theirs);
+void merge_maxima(std::vector<uint32_t>& mine, const std::vector<uint32_t>& theirs);
 std::vector<std::string> split_lines(const Bytes& text);
 
 // The ranks of a group. Messages name them by their global rank, which is the one that users know.
@@ -40,11 +52,18 @@ class Channel {
 
   // One exchange runs at a time. `start` and `progress` never wait for a peer.
   void start(Topic topic, Bytes mine) {
-    ++exchanges_;
+    ++started_;
     begin(topic, std::move(mine));
   }
   virtual void progress() {}
-  virtual Bytes finish() = 0;
+  Bytes finish() {
+    ++finished_;
+    return end();
+  }
+  // Whether an exchange has been started, and nothing is waiting for it yet.
+  bool is_running() const { return started_ > finished_; }
+  // False if an exchange is itself a collective, whose place among the others must be agreed.
+  virtual bool is_apart_from_group() const = 0;
 
   Bytes exchange(Topic topic, Bytes mine) {
     start(topic, std::move(mine));
@@ -53,8 +72,10 @@ class Channel {
 
   // The text of the lowest rank that has one.
   std::optional<Bytes> from_lowest_rank(const std::optional<Bytes>& mine);
+  std::optional<Fault> fault_of_lowest_rank(const std::optional<Fault>& mine);
+  uint32_t greatest(uint32_t mine);
 
-  int64_t exchanges() const { return exchanges_; }
+  int64_t exchanges() const { return started_; }
 
   const Ranks ranks;
 
@@ -66,8 +87,10 @@ class Channel {
 
  private:
   virtual void begin(Topic topic, Bytes mine) = 0;
+  virtual Bytes end() = 0;
 
-  int64_t exchanges_ = 0;
+  int64_t started_ = 0;
+  int64_t finished_ = 0;
 };
 
 template <class Number>

@@ -1,12 +1,14 @@
 // One synchronising backward on one rank: when buckets launch, and what is agreed at its close.
 //
-// A round is told what to wait for, but it is exact whatever it was told. Every bucket launches
-// once, with the same plan on every rank. Collectives go in order, and the close repairs the rest.
+// A round is told which gradients to expect, but it is exact whatever it was told. Every bucket
+// launches once, in order, with the same plan on every rank, and the close repairs the rest.
+// round_state.h has its states and their transitions.
 #pragma once
 
 #include <optional>
 
 #include "schedule/fault.h"
+#include "schedule/round_state.h"
 #include "schedule/schedule.h"
 
 namespace flexreduce {
@@ -18,29 +20,23 @@ class GradientMover {
   virtual ~GradientMover() = default;
 
   // The parameters that have a dense gradient now.
-  virtual Bits holding() = 0;
-  // Whether someone else has issued a collective since the round opened.
-  virtual bool has_seen_foreign() = 0;
+  virtual Bits with_gradient() = 0;
+  // The parameters that have left the module, and have no gradient.
+  virtual Bits removed() = 0;
   // Moves a bucket's gradients into their slots without sending them, to save memory.
   virtual void pack_early(int bucket) = 0;
   // Sends a bucket's planned slots. What reaches them afterwards is left over.
-  virtual void launch(int bucket, const Plan& plan) = 0;
+  virtual void launch(int bucket, const Plan& plan, int divisor) = 0;
   // Fills in the sets, and the flag for new parameters. Returns a reason to raise, if it finds one.
-  virtual std::optional<std::string> account(Summary& summary) = 0;
+  virtual std::optional<std::string> summarise(Summary& summary) = 0;
   // Does this rank's share of the launched work, which its peers may be waiting for.
-  virtual void drain() = 0;
+  virtual void do_own_share() = 0;
   // Waits for the launched buckets, and makes the means in these slots the gradients.
-  virtual void publish(const Bits& sent) = 0;
+  virtual void publish(const Bits& slots) = 0;
   // Agrees on new and changed parameters, and returns all items. Throws on every rank or on none.
   virtual std::vector<Item> agree_on_new_parameters() = 0;
   // Adds the mean of what was left over.
-  virtual void repair(const Bits& dense, const Bits& sparse) = 0;
-};
-
-enum class Pace {
-  kLaunch,     // A bucket launches when it and all before it are settled.
-  kPackEarly,  // Buckets launch at close, but are filled as they settle.
-  kWait,       // Nothing is touched before the close.
+  virtual void repair(const Bits& dense, const Bits& sparse, int divisor) = 0;
 };
 
 // What a round did, for the statistics.
@@ -57,42 +53,68 @@ struct Outcome {
 
 class Round {
  public:
-  Round(Schedule& schedule, GradientMover& mover) : schedule_(schedule), mover_(mover) {}
+  Round(Schedule& schedule, GradientMover& mover, RoundKind kind)
+      : schedule_(schedule), mover_(mover), kind_(kind) {}
 
-  // `awaited` names a parameter once for each `settle` that is to come for it. With Pace::kLaunch,
-  // `channel` must be there. `foreign_is_safe` promises equal graphs on all ranks.
-  void open(const std::vector<int>& awaited, Pace pace, bool foreign_is_safe, Channel* channel);
-  void settle(int parameter);
+  // Names a parameter once for each call of `mark_ready` that is to come for it.
+  void expect(std::vector<int> parameters) { expected_ = std::move(parameters); }
 
-  // These bracket an accumulation, during which the parameter's bucket must not launch.
+  // The round's turn has come. `reason` is the caller's own for holding buckets, if it has one.
+  // Unless that makes the round hold them on every rank, no gradient may have arrived yet.
+  void start(Channel& channel, int divisor, HoldReason reason);
+  // These bracket an accumulation, during which the parameter's bucket is not ready.
   void begin_mark(int parameter);
   void end_mark(int parameter);
+  void mark_ready(int parameter);
+  // The model is about to issue a collective of its own, on a group that holds all our ranks.
+  void before_collective();
+  // The model is about to send, receive, or issue a collective that leaves some of our ranks out.
+  void before_other_communication();
+  // `flags` are the Summary flags that only the caller knows, and `failure` is there if this rank's
+  // backward raised. Any rank's error is thrown on every rank, before anything is repaired.
+  Outcome close(uint16_t flags, const std::optional<Fault>& failure);
+  void cancel() { handle(RoundEvent::kCancel); }
 
-  bool has_launched() const { return next_bucket_ > 0; }
-
-  // `flags` are the Summary flags that only the caller knows. Any rank's error is thrown on
-  // every rank, after the sent gradients are published and before the rest are repaired.
-  Outcome close(Channel& channel, uint8_t flags, std::optional<Fault> error);
+  RoundKind kind() const { return kind_; }
+  RoundState state() const { return state_; }
+  HoldReason hold_reason() const { return hold_reason_; }
+  uint32_t collectives() const { return collectives_; }
 
  private:
-  void launch_settled();
-  void ask_for(const Bits& wanted);
+  // Takes the table's transition, and returns the state before it.
+  RoundState handle(RoundEvent event);
+  int bucket_count() const { return static_cast<int>(schedule_.layout().buckets().size()); }
+  bool is_next_bucket_due() const;
+  void launch_until(int end);
+  void note_ready_at(int parameter);
+  void ask_for_plan(const Bits& wanted);
   const Plan& agreed_plan();
+
+  Summary begin_summary(uint16_t flags, bool has_failed) const;
+  void check_collectives_match(const Summary& mine, const Summary& merged) const;
   std::vector<int> last_arrivals() const;
   void count_traffic(Outcome& outcome, int first_bucket_at_close) const;
-  void raise_any_error(const Summary& mine, const Summary& merged,
-                       const std::optional<Fault>& error);
+  void raise_any_error(const Summary& merged, const std::optional<Fault>& error);
+  void repair_and_learn(Outcome& outcome);
 
   Schedule& schedule_;
   GradientMover& mover_;
+  const RoundKind kind_;
+  RoundState state_ = RoundState::kWaiting;
+  std::vector<int> expected_;
+
+  // These are set when the round starts.
   Channel* channel_ = nullptr;
-  Pace pace_ = Pace::kWait;
-  bool foreign_is_safe_ = false;
-  std::vector<int> unsettled_;  // By bucket.
+  int divisor_ = 0;
+  HoldReason hold_reason_ = HoldReason::kNone;
+  std::vector<int> pending_;  // By bucket, the gradients that it is waiting for.
+
   int next_bucket_ = 0;
   std::optional<Plan> plan_;
-  bool is_agreeing_ = false;
   std::vector<int> arrivals_;
+  uint32_t collectives_ = 0;
+  uint32_t other_communications_ = 0;
+  std::vector<uint32_t> ready_at_;  // By parameter, the count of collectives when it last arrived.
 };
 
 }  // namespace flexreduce

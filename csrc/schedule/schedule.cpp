@@ -45,6 +45,16 @@ void Schedule::set_items(std::vector<Item> items) {
   if (!slots_fit) adopt(lay_out(agreed_order_, layout_.slotted()));
 }
 
+HoldReason Schedule::reason_to_hold() const {
+  if (completed_rounds_ == 0) return HoldReason::kFirstRound;
+  if (!policy_.uses_process_group || has_static_graph()) return HoldReason::kNone;
+  if (is_python_group_) return HoldReason::kPythonGroup;
+  if (clock_.expects_other_communication()) return HoldReason::kOtherCommunication;
+  // A collective forces buckets that are not ready, and a comm hook's cannot be repaired.
+  if (policy_.is_fixed && clock_.expects_collectives()) return HoldReason::kCommHook;
+  return HoldReason::kNone;
+}
+
 std::optional<Plan> Schedule::standing_plan() const {
   if (policy_.skips_missing || policy_.is_fixed) return layout_.slotted();
   if (equal_rounds_ >= equal_rounds_needed_) return plan_for(last_dense_);
@@ -67,10 +77,19 @@ bool Schedule::observe_arrivals(const std::vector<int>& arrivals) {
   return layout_.delay(arrivals) - proposed.delay(arrivals) >= kWorthwhileDelay;
 }
 
+bool Schedule::has_news_of(const Bits& removed) const {
+  return !policy_.is_fixed && !((removed & layout_.slotted()) == removed_as_reported_);
+}
+
+void Schedule::drop_slots(const Bits& removed, Channel& channel) {
+  const Bits needed(channel.exchange(Topic::kDetail, (layout_.slotted() - removed).bytes()));
+  removed_as_reported_ = removed & needed;
+  if (!(needed == layout_.slotted())) adopt(lay_out(agreed_order_, needed));
+}
+
 void Schedule::learn(const Summary& merged, const Bits& dense, bool proposed_order,
                      Channel& channel) {
-  has_seen_foreign_ |= merged.has(Summary::kForeign);
-  graphs_have_differed_ |= merged.graphs_differ();
+  if (merged.least_graph_hash != merged.greatest_graph_hash) graphs_ = Graphs::kHaveDiffered;
 
   if (dense == last_dense_) {
     equal_rounds_ = std::min(equal_rounds_ + 1, kMostEqualRoundsNeeded);
@@ -114,6 +133,7 @@ Layout Schedule::lay_out(const std::vector<int>& order, const Bits& slotted) con
 void Schedule::adopt(Layout layout) {
   layout_ = std::move(layout);
   ++layout_version_;
+  clock_.forget_positions();
 }
 
 }  // namespace flexreduce

@@ -1,11 +1,14 @@
-// What the ranks carry from round to round. Apart from the arrival order, which is only ever a
-// proposal, it changes on merged messages alone, so it is the same on every rank.
+// What the ranks carry from round to round. Apart from the arrival order and the removed
+// parameters, which are only ever proposals, it changes on merged messages alone, so it is the same
+// on every rank.
 #pragma once
 
 #include <optional>
 
 #include "schedule/arrival_order.h"
 #include "schedule/channel.h"
+#include "schedule/collective_clock.h"
+#include "schedule/hold_reason.h"
 #include "schedule/layout.h"
 #include "schedule/summary.h"
 
@@ -17,6 +20,11 @@ struct Policy {
   bool skips_missing = false;
   // Buckets go whole, and after the first round are only ever added: comm hooks keep state by them.
   bool is_fixed = false;
+  // Buckets are collectives, so all ranks must give them one order with the model's own.
+  bool uses_process_group = true;
+  // A bucket that one rank has yet to launch cannot keep the others from their close messages. That
+  // is not so on a GPU, where anything that synchronises the device waits for the bucket.
+  bool never_blocks_host = false;
 };
 
 // The slots that travel in a round.
@@ -30,14 +38,23 @@ class Schedule {
   // Every rank must call these at the same point between rounds.
   void set_policy(Policy policy);
   void set_items(std::vector<Item> items);
+  void promise_static_graph() { graphs_ = graphs_ == Graphs::kAny ? Graphs::kPromised : graphs_; }
+  // The process group's collectives do not pass through torch's dispatcher.
+  void note_python_group() { is_python_group_ = true; }
 
   const Policy& policy() const { return policy_; }
   const Layout& layout() const { return layout_; }
   const std::vector<Item>& items() const { return items_; }
   int64_t layout_version() const { return layout_version_; }
-  int64_t completed_rounds() const { return completed_rounds_; }
-  bool has_seen_foreign() const { return has_seen_foreign_; }
-  bool graphs_have_differed() const { return graphs_have_differed_; }
+  const CollectiveClock& clock() const { return clock_; }
+  // Whether the user has promised equal graphs on all ranks, and no round has shown otherwise.
+  bool has_static_graph() const { return graphs_ == Graphs::kPromised; }
+  // Whether every rank is expected to communicate in the same order during backward.
+  bool can_order_communication() const {
+    return has_static_graph() || !(is_python_group_ || clock_.expects_other_communication());
+  }
+  // Why every rank holds its buckets in the next round, if they do.
+  HoldReason reason_to_hold() const;
 
   // The plan, if it is known without asking the other ranks.
   std::optional<Plan> standing_plan() const;
@@ -46,10 +63,17 @@ class Schedule {
 
   // Takes in this rank's arrivals, and says whether to ask for a new layout.
   bool observe_arrivals(const std::vector<int>& arrivals);
+  // Whether the other ranks have yet to hear that these parameters are removed on this one.
+  bool has_news_of(const Bits& removed) const;
+  // Takes away the slots of the parameters that every rank has removed.
+  void drop_slots(const Bits& removed, Channel& channel);
+  void learn_collectives(const Summary& merged) { clock_.learn(merged); }
   // Takes in a round that succeeded. `dense` is every dense gradient that any rank had.
   void learn(const Summary& merged, const Bits& dense, bool proposed_order, Channel& channel);
 
  private:
+  enum class Graphs { kAny, kPromised, kHaveDiffered };
+
   Layout lay_out(const std::vector<int>& order, const Bits& slotted) const;
   void adopt(Layout layout);
 
@@ -60,8 +84,10 @@ class Schedule {
   Layout layout_;
   int64_t layout_version_ = 0;
   int64_t completed_rounds_ = 0;
-  bool has_seen_foreign_ = false;
-  bool graphs_have_differed_ = false;
+  Bits removed_as_reported_;
+  CollectiveClock clock_;
+  Graphs graphs_ = Graphs::kAny;
+  bool is_python_group_ = false;
 
   int64_t next_reorder_round_ = 0;
   int64_t reorder_pause_ = 1;

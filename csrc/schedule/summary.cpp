@@ -1,37 +1,40 @@
 #include "schedule/summary.h"
 
-#include <cstring>
+#include "schedule/channel.h"
 
 namespace flexreduce {
-namespace {
 
-constexpr size_t kSummaryHeader = sizeof(Summary::flags) + sizeof(Summary::graph);
-
-}  // namespace
-
+// The least of some numbers is the complement of the greatest of their complements.
 Bytes Summary::encode(size_t parameters) const {
+  MaximaAndBits message;
+  message.maxima = {~least_graph_hash, greatest_graph_hash, collectives,
+                    ~collectives_before_failure};
+  message.maxima.insert(message.maxima.end(), ready_at.begin(), ready_at.end());
   const size_t width = (parameters + 7) / 8;
-  Bytes message(kSummaryHeader + 3 * width, '\0');
-  message[0] = static_cast<char>(flags);
-  std::memcpy(&message[1], &graph, sizeof graph);
-  size_t at = kSummaryHeader;
-  for (const Bits* bits : {&sent, &leftover, &sparse}) {
-    message.replace(at, bits->bytes().size(), bits->bytes());
-    at += width;
+  Bytes sets = to_bytes(std::vector{flags});
+  for (const Bits* set : {&sent, &leftover, &sparse}) {
+    sets.append(set->bytes()).append(width - set->bytes().size(), '\0');
   }
-  return Bits(message).bytes();  // Without its trailing zeros: usually the last two sets.
+  message.bits = Bits(sets);  // This drops trailing zeros, which are usually the last two sets.
+  return message.encode();
 }
 
-Summary Summary::decode(const Bytes& message, size_t parameters) {
-  const size_t width = (parameters + 7) / 8;
-  Bytes whole = message;
-  whole.resize(kSummaryHeader + 3 * width);
+Summary Summary::decode(const Bytes& bytes, size_t parameters) {
+  const MaximaAndBits message = MaximaAndBits::decode(bytes);
   Summary summary;
-  summary.flags = static_cast<uint8_t>(whole[0]);
-  std::memcpy(&summary.graph, &whole[1], sizeof summary.graph);
-  size_t at = kSummaryHeader;
-  for (Bits* bits : {&summary.sent, &summary.leftover, &summary.sparse}) {
-    *bits = Bits(std::string_view(whole).substr(at, width));
+  summary.least_graph_hash = ~message.maxima[0];
+  summary.greatest_graph_hash = message.maxima[1];
+  summary.collectives = message.maxima[2];
+  summary.collectives_before_failure = ~message.maxima[3];
+  summary.ready_at.assign(message.maxima.begin() + 4, message.maxima.end());
+
+  const size_t width = (parameters + 7) / 8;
+  Bytes sets = message.bits.bytes();
+  sets.resize(sizeof summary.flags + 3 * width);
+  std::memcpy(&summary.flags, sets.data(), sizeof summary.flags);
+  size_t at = sizeof summary.flags;
+  for (Bits* set : {&summary.sent, &summary.leftover, &summary.sparse}) {
+    *set = Bits(std::string_view(sets).substr(at, width));
     at += width;
   }
   return summary;

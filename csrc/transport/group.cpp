@@ -13,8 +13,7 @@ Group::Group(GroupPtr group, c10::Device home, WaitMonitor& monitor)
 }
 
 at::Tensor Group::on_served_device(const at::Tensor& tensor) const {
-  // A group written in Python lists no devices, and takes what it is given.
-  const bool has_backend = device_types_.empty() || has_backend_for(tensor.device().type());
+  const bool has_backend = is_written_in_python() || has_backend_for(tensor.device().type());
   // NCCL serves only one GPU if it was given a `device_id`, and always from torch 2.15.
   const bool is_on_another_card =
       group_->getBoundDeviceId() && !tensor.is_cpu() && !home_.is_cpu() && tensor.device() != home_;
@@ -56,14 +55,7 @@ at::Tensor Group::gather(const at::Tensor& mine) {
 
 void Group::await(c10d::Work& work, c10::Device device) {
   // These waits block the host, so they must be watched. NCCL's only orders a stream.
-  if ((device.is_cpu() || uses_gloo_for(device.type())) && !work.isCompleted()) {
-    FuturePtr future;
-    try {
-      future = work.getFuture();
-    } catch (const c10::Error&) {  // Not every backend has futures: `wait` will block instead.
-    }
-    if (future) block_until_complete(*future);
-  }
+  if (device.is_cpu() || uses_gloo_for(device.type())) block_until_complete(work);
   try {
     // With no timeout, WorkNCCL::wait only makes the current stream wait. With one it would block.
     work.wait();
@@ -76,6 +68,16 @@ void Group::await(const FuturePtr& future) {
   block_until_complete(*future);
   // A CUDA future completes when its work is enqueued, and `wait` makes the current streams follow.
   future->waitAndThrow();
+}
+
+void Group::block_until_complete(c10d::Work& work) {
+  if (work.isCompleted()) return;
+  FuturePtr future;
+  try {
+    future = work.getFuture();
+  } catch (const c10::Error&) {  // Not every backend has futures: `wait` will block instead.
+  }
+  if (future) block_until_complete(*future);
 }
 
 void Group::block_until_complete(c10::ivalue::Future& future) {

@@ -24,6 +24,10 @@ class Group {
 
   int rank() const { return group_->getRank(); }
   int size() const { return group_->getSize(); }
+  bool is(const c10d::ProcessGroup* other) const { return group_.get() == other; }
+  bool uses_gloo_for(c10::DeviceType type) const;
+  // Such a group lists no devices, and its collectives bypass torch's dispatcher.
+  bool is_written_in_python() const { return device_types_.empty(); }
 
   // Starts an in-place sum, ordered after the work on the tensor's current stream.
   void start_sum(const at::Tensor& tensor);
@@ -32,6 +36,8 @@ class Group {
   // Every rank's tensor, stacked.
   at::Tensor gather(const at::Tensor& mine);
   void await(const FuturePtr& future);
+  // Blocks the host, and tells the monitor meanwhile. It leaves an error for `wait` to raise.
+  void block_until_complete(c10d::Work& work);
 
   // Lets the process end although some of its collectives will never be matched.
   void abort() noexcept;
@@ -44,7 +50,6 @@ class Group {
   };
 
   bool has_backend_for(c10::DeviceType type) const;
-  bool uses_gloo_for(c10::DeviceType type) const;
   at::Tensor on_served_device(const at::Tensor& tensor) const;
   void await(c10d::Work& work, c10::Device device);
   void block_until_complete(c10::ivalue::Future& future);

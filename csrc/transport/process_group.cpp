@@ -21,6 +21,7 @@ class ProcessGroupTransport final : public Transport {
     policy.sizes.capacities = setting.capacities_or({kMiB, capacity});
     policy.sizes.last = std::min(kMiB, policy.sizes.capacities.back());
     policy.sizes.alignment = 16;
+    policy.never_blocks_host = setting.is_all_on_cpu && group_.uses_gloo_for(c10::kCPU);
     return policy;
   }
 

@@ -29,6 +29,7 @@ class SharedMemoryTransport final : public Transport {
     if (setting.requested_capacities.empty()) policy.sizes.most_slots = 32;
     policy.sizes.alignment = 16;
     policy.skips_missing = true;
+    policy.uses_process_group = false;
     return policy;
   }
 

@@ -1,4 +1,4 @@
-"""Routes the process's backward calls through csrc/python/run_backward.h, which says why."""
+"""Installs what the C++ side needs in the process. docs/how-it-works.md says why."""
 
 import functools
 import threading
@@ -7,13 +7,17 @@ import torch
 from torch.autograd import Variable
 
 from flexreduce._build import load
+from flexreduce.errors import PeerBackwardError, RankLostError, SyncError
 
 
 @functools.cache
-def wrap_run_backward() -> None:
-    """The object that this replaces has no state: it only forwards to torch's one C++ engine."""
+def install() -> None:
+    extension = load()
+    extension.raise_faults_as(SyncError, PeerBackwardError, RankLostError)
+    extension.watch_model_collectives()
+    # The object that this replaces has no state: it only forwards to torch's one C++ engine.
     original = Variable._execution_engine.run_backward
-    wrapped = load().wrap_run_backward(original, threading.main_thread().ident)
+    wrapped = extension.wrap_run_backward(original, threading.main_thread().ident)
 
     class Engine(torch._C._ImperativeEngine):
         run_backward = staticmethod(wrapped)

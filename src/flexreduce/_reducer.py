@@ -9,26 +9,24 @@ import torch.distributed as dist
 from torch import nn
 
 from flexreduce import _engine, _power_sgd, _report
+from flexreduce._buffers import ModuleBuffers
 from flexreduce._build import load
-from flexreduce._connect import connect
+from flexreduce._callbacks import Callbacks
+from flexreduce._connect import connection_of
+from flexreduce._connect.peers import Peers
+from flexreduce._join import JoinBlock
 from flexreduce._options import Options, wants_shared_memory
 from flexreduce._outputs import differentiable_tensors
-from flexreduce._owner import Owner
 from flexreduce._parameters import ParameterScan
-from flexreduce._replicas import Facts, check_same_form
+from flexreduce._replicas import Facts, check_same_copy, check_same_form
 from flexreduce._roll_call import RollCall
 from flexreduce.errors import SyncError
 from flexreduce.stats import RoundStats, Stats
 
 
-def _global_ranks(group: dist.ProcessGroup) -> list[int]:
-    try:
-        return dist.get_process_group_ranks(group)
-    except (KeyError, ValueError):  # A group that was made by hand.
-        return list(range(group.size()))
-
-
 class Reducer:
+    buffers: ModuleBuffers  # The wrapper sets it.
+
     def __init__(
         self,
         module: nn.Module,
@@ -36,55 +34,69 @@ class Reducer:
         group: dist.ProcessGroup,
         home: torch.device,
         options: Options,
+        origin: int | None = None,
     ) -> None:
+        """`origin` is that of the reducer that this is a copy of, if it is one."""
         self._module, self._ignored, self._group, self._home = module, ignored, group, home
         self._options = options = options.with_defaults()
         assert options.stall_seconds is not None
-        _engine.wrap_run_backward()
-        self.scan = self._first_scan = ParameterScan(module, ignored)
-        ranks = _global_ranks(group)
-        self._roll_call = RollCall(group, home, ranks, options.stall_seconds)
-        self._owner = Owner(self, self._roll_call, is_first_rank=group.rank() == 0)
-        self.core = load().Reducer(
+        _engine.install()
+        self.scan = ParameterScan(module, ignored)
+        self._connection = connection = connection_of(group)
+        self.origin = next(connection.origins) if origin is None else origin
+        roll_call = RollCall(group, home, connection, options.stall_seconds)
+        self._callbacks = Callbacks(self, roll_call, is_first_rank=group.rank() == 0)
+        self.core = load().Wrapper(
             self.scan.named,
             self.scan.dense_trainable,
             group,
             home,
-            ranks,
-            options.bucket_bytes,
-            options.reduce_dtype,
-            options.keeps_gradients_apart,
-            options.lazy_bucket_allocation,
-            options.unused_rounds,
-            self._owner,
+            dist.get_world_size() if dist.is_initialized() else group.size(),
+            self.origin,
+            load().Options(
+                options.bucket_bytes,
+                options.reduce_dtype,
+                options.keeps_gradients_apart,
+                options.lazy_bucket_allocation,
+                options.unused_rounds,
+            ),
+            connection.core,
+            self._callbacks,
         )
-        self.core.update_parameters(self.scan.named)
-        self._groups_seen: tuple[int, int] | None = None
-        self._is_connected = False
+        connection.unconnected.add(self)
+        self.join_block: JoinBlock | None = None
+        self._first_forms = self._forms()
         self._has_hook = False
         self._has_told_of_layout = False
-        self._has_own_divisor = False
         self._is_finalized_manually = False
+
+    def connect_group(self) -> None:
+        self._connection.open(self._group, self._home)
 
     def connect(self, other_forms: Facts = ()) -> None:
         """A collective, the first time. One rank alone may copy a wrapper, so a copy waits."""
-        if self._is_connected:
+        if self.core.number:
             return
-        shareable = self._shareable_bytes()
-        self._roll_call.connection = connect(self.core, self._group, self._home, shareable)
-        self._is_connected = True
-        try:
-            check_same_form(self.core, self._group.rank(), [*self._forms(), *other_forms])
-        except SyncError as error:
-            self.core.break_down(str(error))
-            raise
+        self.connect_group()
+        if self._group.size() > 1:
+            rank, unconnected = self._group.rank(), self._connection.unconnected
+            check_same_form(self.core, rank, [*self._first_forms, *other_forms])
+            copies = sorted(each.core.serial for each in unconnected if each.origin == self.origin)
+            check_same_copy(self.core, rank, copies.index(self.core.serial), len(copies))
+        peers = Peers(self._group, self._home)
+        self._connection.choose_transport(self.core, peers, self._shareable_bytes())
+        self._connection.unconnected.remove(self)
+        self.core.finish_connecting()
+
+    def rounds(self) -> int:
+        return int(self.core.stats()[0])
 
     def describe_unused(self) -> str | None:
-        return _report.describe_unused(self.core.usage(), self.core.stats()[0])
+        return _report.describe_unused(self.core.usage(), self.rounds())
 
     def _forms(self) -> Facts:
         """All that the first layout depends on."""
-        scan, options = self._first_scan, self._options
+        scan, options = self.scan, self._options
         slotted, signatures = set(scan.dense_trainable), self.core.signatures()
         forms = [
             ("the argument bucket_cap_mb", f"{list(options.bucket_bytes) or None} bytes"),
@@ -104,15 +116,10 @@ class Reducer:
         return sum(t.numel() * wire.itemsize if wire else t.nbytes for t in slotted)
 
     def follow_module(self) -> None:
-        """Takes in whatever has changed since the last step: layers, accumulators and groups."""
+        """Takes in whatever has changed since the last step: layers, accumulators and streams."""
         if not self.scan.is_current():
             self.scan = ParameterScan(self._module, self._ignored)
             self.core.update_parameters(self.scan.named)
-        world = dist.distributed_c10d._world
-        if self._groups_seen != (groups := (world.group_count, len(world.pg_map))):
-            others = [group for group in world.pg_map if group is not self._group]
-            self.core.watch_groups([self._group, *others])
-            self._groups_seen = groups
         is_capturing = self._home.type == "cuda" and torch.cuda.is_current_stream_capturing()
         self.core.prepare_for_backward(is_capturing)
 
@@ -138,26 +145,14 @@ class Reducer:
 
     # What follows is called by DDP's own methods, Join, Accelerate, Lightning and pipelining.
 
-    def prepare_for_forward(self) -> None:
-        if self._has_own_divisor:
-            self.core.set_divisor(self._group.size())
-            self._has_own_divisor = False
-
     def prepare_for_backward(self, outputs: Iterable[torch.Tensor]) -> None:
-        self.core.finish_failed_round()
         self.follow_module()
-        self.core.note_last_forward(True)
-        self.core.arm()
-
-    def _set_forward_pass_work_handle(self, work: dist.Work, divide_by_initial: bool) -> None:
-        if not divide_by_initial:  # As under DDP, this one setting reads the device.
-            work.wait()
-            self.core.set_divisor(work.result()[0].item())
-            self._has_own_divisor = True
+        self.core.note_last_forward(self.buffers.are_broadcast_between_rounds())
+        self.core.set_armed(True)
 
     def _rebuild_buckets(self) -> bool:
         """True once, when a comm hook's layout has become final. ZeRO's hook waits for that."""
-        if self._has_told_of_layout or self.core.stats()[0] == 0:
+        if self._has_told_of_layout or self.rounds() == 0:
             return False
         self._has_told_of_layout = True
         return True
@@ -165,17 +160,14 @@ class Reducer:
     def _install_post_backward_futures(
         self, futures: Iterable[torch.futures.Future[torch.Tensor]]
     ) -> None:
-        self._owner.futures += futures
-        self.core.notice_next_close()
+        self._callbacks.futures += futures
+        self.core.wait_for_futures_after_round()
 
     def _set_static_graph(self) -> None:
-        self.core.promise_equal_graphs()
+        self.core.promise_static_graph()
 
     def _remove_autograd_hooks(self) -> None:
         self.core.detach()
-
-    def _check_reducer_finalized(self) -> None:
-        self.core.finish_failed_round()
 
     def _set_manual_finalization_required(self, required: bool) -> None:
         if required and not self._is_finalized_manually:
@@ -200,8 +192,11 @@ class Reducer:
         )
 
     def _not_needed(self, *_: object) -> None:
-        """Native DDP's steps for its first iteration and its timers have no counterpart here."""
+        """Native DDP's steps for its first iteration, Join and timers have no counterpart here."""
 
+    prepare_for_forward = _not_needed
+    _check_reducer_finalized = _not_needed  # A round never outlives its backward.
+    _set_forward_pass_work_handle = _not_needed
     _push_all_rebuilt_params = _not_needed
     _delay_all_reduce = _not_needed
     _set_ddp_runtime_logging_sample_rate = _not_needed

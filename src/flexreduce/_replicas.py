@@ -13,12 +13,12 @@ import torch.distributed as dist
 from flexreduce.errors import SyncError
 
 if TYPE_CHECKING:
-    from flexreduce._C import Reducer
+    from flexreduce._C import Wrapper
 
 Facts = Sequence[Sequence[str]]  # A label and a description for each tensor.
 
 
-def _first_difference(core: "Reducer", rank: int, mine: Facts) -> list[str] | None:
+def _first_difference(core: "Wrapper", rank: int, mine: Facts) -> list[str] | None:
     """The earliest entry that differs between the first rank and another, the same on all ranks.
 
     It is the first rank's name, label and description, followed by the other's.
@@ -34,7 +34,7 @@ def _first_difference(core: "Reducer", rank: int, mine: Facts) -> list[str] | No
     return json.loads(heard)[1:] if heard else None
 
 
-def check_same_form(core: "Reducer", rank: int, mine: Facts) -> None:
+def check_same_form(core: "Wrapper", rank: int, mine: Facts) -> None:
     """Like DDP, this matches tensors by position, so the ranks' names for them may differ."""
     if not _first_difference(core, rank, [("", form) for _, form in mine]):
         return
@@ -53,6 +53,21 @@ def check_same_form(core: "Reducer", rank: int, mine: Facts) -> None:
     )
 
 
+def check_same_copy(core: "Wrapper", rank: int, position: int, count: int) -> None:
+    """Copies of one wrapper look alike, so only their order can show that ranks have mixed them up.
+
+    A rank may have copies of its own, and then its order says nothing.
+    """
+    if _first_difference(core, rank, [("", str(count))]):
+        return
+    if difference := _first_difference(core, rank, [("", str(position + 1))]):
+        first, _, theirs, other, _, ours = difference
+        raise SyncError(
+            f"of {count} copies of one wrapper, {first} is using number {theirs} and {other} "
+            f"number {ours}. Every rank must use them for the first time in the same order"
+        )
+
+
 def _digest(tensor: torch.Tensor) -> str:
     plain = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
     memory = (ctypes.c_char * plain.nbytes).from_address(plain.data_ptr())
@@ -60,7 +75,7 @@ def _digest(tensor: torch.Tensor) -> str:
 
 
 def check_same_values(
-    core: "Reducer", rank: int, parameters: Iterable[tuple[str, torch.Tensor]]
+    core: "Wrapper", rank: int, parameters: Iterable[tuple[str, torch.Tensor]]
 ) -> None:
     digests = [(name, _digest(tensor)) for name, tensor in parameters]
     if difference := _first_difference(core, rank, digests):

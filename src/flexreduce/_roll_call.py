@@ -6,6 +6,7 @@ only one rank reads anything that grows with the job, and the store holds two ke
 ends. A healthy job signs nothing and has no thread.
 """
 
+import atexit
 import json
 import logging
 import threading
@@ -16,6 +17,8 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+
+from flexreduce._connect import Connection
 
 _LOG = logging.getLogger("flexreduce")
 _MOST_NAMED = 8
@@ -98,24 +101,35 @@ class _Signer(threading.Thread):
         self.attendance, self._beat = attendance, beat
         self.needed_until = time.monotonic() + 1
         self.answered_at = time.monotonic()
-        self.dismissed = threading.Event()
+        self._dismissed = threading.Event()
+        atexit.register(self.dismiss)
+
+    def dismiss(self) -> None:
+        """A thread that is inside the store when Python exits would abort the process."""
+        self._dismissed.set()
+        self.join(0.5)
 
     def run(self) -> None:
         with suppress(RuntimeError):  # The store is gone, which `answered_at` will show.
             while time.monotonic() < self.needed_until:
                 self.attendance.beat()
                 self.answered_at = time.monotonic()
-                if self.dismissed.wait(self._beat):
+                if self._dismissed.wait(self._beat):
                     break
             self.attendance.leave()
+        atexit.unregister(self.dismiss)
 
 
 class RollCall:
     def __init__(
-        self, group: dist.ProcessGroup, home: torch.device, ranks: list[int], stall_seconds: float
+        self,
+        group: dist.ProcessGroup,
+        home: torch.device,
+        connection: Connection,
+        stall_seconds: float,
     ) -> None:
-        self.connection = ""
-        self._group, self._home, self._ranks = group, home, ranks
+        self._group, self._home = group, home
+        self._connection, self._ranks = connection, connection.ranks
         self._stall_seconds = stall_seconds
         self._signer: _Signer | None = None
         self._round, self._seconds, self._peer = 0, 0.0, -1
@@ -130,9 +144,10 @@ class RollCall:
         if seconds >= _BEATS_TO_ANSWER * self._beat:
             self._keep_signing()
         if seconds >= timeout:
-            return f"{self._describe()}, the process group's timeout: {self.absentees(round_)}"
+            absent = self.describe_absent_ranks(round_)
+            return f"{self._describe()}, the process group's timeout: {absent}"
         if before < self._stall_seconds <= seconds:
-            _LOG.warning("flexreduce: %s: %s", self._describe(), self.absentees(round_))
+            _LOG.warning("flexreduce: %s: %s", self._describe(), self.describe_absent_ranks(round_))
         return None
 
     def _describe(self) -> str:
@@ -141,22 +156,16 @@ class RollCall:
 
     def _keep_signing(self) -> None:
         if self._signer is None or time.monotonic() > self._signer.needed_until:
-            self.dismiss()
+            if self._signer:
+                self._signer.dismiss()
             store = dist.distributed_c10d._get_process_group_store(self._group)
-            key = f"flexreduce/{self.connection}"
+            key = f"flexreduce/{self._connection.name}"
             attendance = Attendance(store, key, self._group.rank(), len(self._ranks))
             self._signer = _Signer(attendance, self._beat)
             self._signer.start()
         self._signer.needed_until = time.monotonic() + 1
 
-    def dismiss(self) -> None:
-        """A thread that is inside the store when Python exits would abort the process."""
-        if self._signer:
-            self._signer.dismissed.set()
-            self._signer.join(0.5)
-            self._signer = None
-
-    def absentees(self, round_: int) -> str:
+    def describe_absent_ranks(self, round_: int) -> str:
         signer, now = self._signer, time.monotonic()
         is_calling = signer is not None and now < signer.needed_until + 2
         is_answered = signer is not None and now - signer.answered_at < 2 * self._beat + 0.5

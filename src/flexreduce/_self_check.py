@@ -49,8 +49,8 @@ class _Trial:
         self._group = _TriplingGroup(0, 1)  # type: ignore[call-arg]
         options = Options(bucket_bytes=(1,), unused_rounds=0)
         self.reducer = Reducer(self.weights, set(), self._group, torch.device("cpu"), options)
-        self.reducer.core.connect_sockets([], [])
-        self.reducer.core.promise_equal_graphs()  # Or a group written in Python gets no overlap.
+        self.reducer.connect()
+        self.reducer.core.promise_static_graph()  # Or a group written in Python gets no overlap.
         self.forward(_product).backward()
 
     def forward(self, body: Body) -> Tensor:
@@ -61,7 +61,7 @@ class _Trial:
         return output
 
     def rounds(self) -> int:
-        return self.reducer.stats().rounds
+        return self.reducer.rounds()
 
     def is_exact(self, body: Body) -> bool:
         """Runs enough steps for the plan to stand, and for predictions to be used."""

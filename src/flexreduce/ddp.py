@@ -7,9 +7,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.algorithms.join import JoinHook, _JoinConfig
 from torch.nn.parallel import DistributedDataParallel
 
 from flexreduce import _nesting, _options, _parameters, _replicas, _report, _self_check
+from flexreduce._buffers import ModuleBuffers
+from flexreduce._join import FlexJoinHook
 from flexreduce._reducer import Logger, Reducer
 from flexreduce.stats import Stats
 
@@ -63,6 +66,8 @@ class FlexDDP(DistributedDataParallel):
         self._hidden_names = _parameters.names_off_device_type(module)
         with _parameters.ignoring(module, self._hidden_names):
             DistributedDataParallel.__init__(self, **{**arguments, "init_sync": False})
+        # Only that constructor needs this list, and it would keep a removed layer in memory.
+        self._module_parameters = []
         if arguments.get("init_sync", True):
             keeps_own_buffers = arguments.get("forward_sync_buffers") is None and (
                 not self.broadcast_buffers
@@ -75,11 +80,10 @@ class FlexDDP(DistributedDataParallel):
         Call it in place of a backward that this rank skips while others run theirs, or on every
         rank after a backward that bypassed the wrapper.
         """
-        self.reducer.core.finish_failed_round()
-        if self._check_sync_bufs_pre_fwd() and self._takes_turns_for_buffers():
-            self._sync_buffers()  # Other ranks may have run a forward that this one has not.
+        if block := self.reducer.join_block:
+            block.before_round_by_hand(self)
         self.reducer.follow_module()
-        self.reducer.core.run_round(False)
+        self.reducer.core.run_round_by_hand()
 
     def check_replicas(self) -> None:
         """Raises `SyncError`, naming the first parameter whose bits differ between ranks.
@@ -87,7 +91,6 @@ class FlexDDP(DistributedDataParallel):
         Every rank must call it.
         """
         reducer = self.reducer
-        reducer.core.finish_failed_round()
         reducer.connect()
         scan = _parameters.ParameterScan(self.module, self.parameters_to_ignore)
         _replicas.check_same_values(reducer.core, self.process_group.rank(), scan.named)
@@ -122,6 +125,24 @@ class FlexDDP(DistributedDataParallel):
         self.logger._set_comm_hook_name(hook.__qualname__)
         self._comm_hooks.append((hook, state))
 
+    def join_hook(self, **kwargs: Any) -> JoinHook:
+        """As in DDP."""
+        return FlexJoinHook(self, kwargs.get("divide_by_initial_world_size", True))
+
+    def __getstate__(self) -> dict[str, Any]:
+        state: dict[str, Any] = super().__getstate__()
+        state["_flex_origin"] = self.reducer.origin
+        if self.reducer.buffers.are_broadcast_between_rounds():
+            # DDP's flag follows this rank's last forward, and all ranks' copies must agree.
+            state["require_forward_param_sync"] = self.reducer.core.are_buffers_due
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = {"_flex_origin": 0, **state}
+        state["_join_config"] = _JoinConfig.construct_disabled_join_config()
+        state["_module_parameters"] = []
+        super().__setstate__(state)
+
     @property
     def require_backward_grad_sync(self) -> bool:
         return bool(vars(self)["require_backward_grad_sync"])
@@ -140,7 +161,10 @@ class FlexDDP(DistributedDataParallel):
             self.is_multi_device_module = True
         self._passing_sync_batchnorm_handle(self.module)
         group, options = self.process_group, _options.Options(**self._flex_options)
-        self.reducer = Reducer(self.module, self.parameters_to_ignore, group, self.device, options)
+        ignored, origin = self.parameters_to_ignore, vars(self).pop("_flex_origin", None)
+        self.reducer = Reducer(self.module, ignored, group, self.device, options, origin)
+        self.reducer.buffers = ModuleBuffers(self)
+        self.reducer.core.set_buffers_due(self._wants_buffers())
         self.reducer.core.set_sync_enabled(self.require_backward_grad_sync)
         self.logger = Logger(self.module, group)
 
@@ -171,7 +195,8 @@ class FlexDDP(DistributedDataParallel):
         outer = DistributedDataParallel._active_ddp_module
         if outer is not None and not isinstance(outer, FlexDDP):
             _nesting.refuse_native_wrapper_outside(self, outer)
-        self.reducer.core.finish_failed_round()
+        if block := self.reducer.join_block:
+            block.before_forward(self)
         moved = super()._pre_forward(*inputs, **kwargs)
         self.reducer.core.begin_forward()
         return moved
@@ -183,20 +208,20 @@ class FlexDDP(DistributedDataParallel):
         if self._check_sync_bufs_post_fwd():
             self._sync_buffers()
         self.require_forward_param_sync = synchronises
-        self.reducer.core.note_last_forward(synchronises)
+        self.reducer.core.note_last_forward(self._wants_buffers())
+        if block := self.reducer.join_block:
+            block.after_forward(self, synchronises)
         return output
 
-    def _takes_turns_for_buffers(self) -> bool:
-        return not self._join_config.enable and not hasattr(self, "buffer_hook")
+    def _wants_buffers(self) -> bool:
+        is_broadcast = self.reducer.buffers.are_broadcast_between_rounds()
+        return is_broadcast and self.require_forward_param_sync
 
     def _sync_buffers(self) -> None:
-        """Ranks need not run equally many forwards, so buffers go only once between rounds."""
-        if self._takes_turns_for_buffers():
-            if not self.reducer.core.take_buffer_turn():
-                return
-            if self.device.type == "cpu":  # Where the broadcast would block without a word.
-                self.reducer.core.wait_before_buffer_broadcast()
-        super()._sync_buffers()
+        if self.reducer.buffers.has_hook():
+            self.reducer.core.run_buffer_hook()
+        else:
+            self.reducer.core.broadcast_due_buffers()
 
     def _setup_in_backward_optimizers(self) -> None:
         _options.refuse_optimizer_in_backward(self.module)
@@ -211,12 +236,8 @@ class FlexDDP(DistributedDataParallel):
         self.register_comm_hook(self.process_group, hooks[comm_hook_type])
         self.logger._set_comm_hook_name(str(comm_hook_type))
 
-    def _match_all_reduce_for_bwd_pass(self) -> None:
-        self.reducer.follow_module()
-        self.reducer.core.run_round(True)
-
-    def _match_unused_params_allreduce(self) -> None:
-        """A joined rank's round has already said what was used."""
+    def _check_global_requires_backward_grad_sync(self, is_joined_rank: bool) -> None:
+        """DDP's forward tells joined ranks what to expect here. Ours are told step by step."""
 
     def _update_process_group(self, new_process_group: Any) -> None:
         if isinstance(new_process_group, int):  # This rank is not in it.

@@ -55,17 +55,17 @@ class Numbers final : public GradientMover {
   Numbers(const Schedule& schedule, Wire& wire, int rank)
       : schedule_(schedule), wire_(wire), rank_(rank) {}
 
-  Bits holding() override {
+  Bits with_gradient() override {
     Bits held;
     for (const auto& entry : unsent) held.set(entry.first);
     return held;
   }
-  bool has_seen_foreign() override { return false; }
+  Bits removed() override { return {}; }
   void pack_early(int) override {}
-  void drain() override {}
+  void do_own_share() override {}
   std::vector<Item> agree_on_new_parameters() override { return schedule_.items(); }
 
-  void launch(int bucket, const Plan& plan) override {
+  void launch(int bucket, const Plan& plan, int) override {
     EXPECT(!launched_[bucket]);
     launched_.set(bucket);
     Gradients summed;
@@ -77,9 +77,9 @@ class Numbers final : public GradientMover {
     if (!summed.empty()) turns_.push_back(wire_.start_sum(rank_, summed));
   }
 
-  std::optional<std::string> account(Summary& summary) override {
+  std::optional<std::string> summarise(Summary& summary) override {
     summary.sent = sent_;
-    summary.leftover = holding();
+    summary.leftover = with_gradient();
     return std::nullopt;
   }
 
@@ -91,7 +91,7 @@ class Numbers final : public GradientMover {
     }
   }
 
-  void repair(const Bits& dense, const Bits&) override {
+  void repair(const Bits& dense, const Bits&, int) override {
     Gradients values;
     dense.for_each([&](int parameter) { values[parameter] = take(parameter); });
     for (const auto& [parameter, sum] : wire_.finish_sum(wire_.start_sum(rank_, values))) {

@@ -1,8 +1,9 @@
-// The schedule's state machine and the real host channel, over many ranks and with no torch.
+// Whole rounds and the real host channel, over many ranks and with no torch.
 #include <sys/socket.h>
 
 #include <numeric>
 #include <random>
+#include <set>
 
 #include "host/socket_channel.h"
 #include "numbers.h"
@@ -29,7 +30,16 @@ struct Program {
     }
     if (lies && dice() % 4 == 0) awaited.push_back(dice() % kParameters);  // It never comes.
     if (lies && dice() % 4 == 0) accumulated[dice() % kParameters] = 7;
-    if (lies && dice() % 3 == 0) pace = dice() % 2 ? Pace::kPackEarly : Pace::kWait;
+
+    // All ranks issue equally many collectives of their own, but among different marks.
+    const int collectives = seed % 2 ? (is_wild ? round * 7 % 4 : 2) : 0;
+    for (int count = 0; count < collectives; ++count) {
+      collectives_before_mark.insert(dice() % (marks.size() + 1));
+    }
+    if (lies && dice() % 3 == 0) {
+      reason =
+          collectives > 0 || dice() % 2 ? HoldReason::kNewFunction : HoldReason::kInnerBackward;
+    }
     fails = is_wild && dice() % (10 * world) == 0;
   }
 
@@ -41,7 +51,8 @@ struct Program {
   std::vector<Mark> marks;
   std::vector<int> awaited;
   Gradients accumulated;
-  Pace pace = Pace::kLaunch;
+  std::multiset<size_t> collectives_before_mark;
+  HoldReason reason = HoldReason::kNone;
   bool fails;
 };
 
@@ -69,24 +80,32 @@ Schedule first_schedule(int seed, int world) {
   policy.sizes.alignment = 16;
   policy.skips_missing = seed % 3 == 1;
   policy.is_fixed = seed % 3 == 2;
+  policy.never_blocks_host = !policy.is_fixed;
   return {items, slotted, policy};
 }
 
 std::optional<Outcome> play(const Program& program, Schedule& schedule, Numbers& mover,
-                            Channel& channel) {
-  Round round(schedule, mover);
+                            Channel& channel, Wire& wire) {
+  Round round(schedule, mover, RoundKind::kBackward);
   mover.unsent = program.accumulated;
-  round.open(program.awaited, program.pace, false, &channel);
-  for (const Program::Mark& mark : program.marks) {
+  round.expect(program.awaited);
+  round.start(channel, channel.ranks.size(), program.reason);
+  for (size_t at = 0; at <= program.marks.size(); ++at) {
+    for (size_t count = program.collectives_before_mark.count(at); count > 0; --count) {
+      round.before_collective();
+      wire.finish_sum(wire.start_sum(channel.ranks.rank, {{-round.collectives(), 0}}));
+    }
+    if (at == program.marks.size()) break;
+    const Program::Mark& mark = program.marks[at];
     round.begin_mark(mark.parameter);
     mover.unsent[mark.parameter] += mark.value;
     round.end_mark(mark.parameter);
-    if (mark.is_foreseen) round.settle(mark.parameter);
+    if (mark.is_foreseen) round.mark_ready(mark.parameter);
   }
   std::optional<Fault> error;
   if (program.fails) error.emplace(Fault::kPeerBackward, "scripted");
   try {
-    return round.close(channel, Summary::kFresh, error);
+    return round.close(0, error);
   } catch (const Fault& fault) {
     EXPECT(fault.kind == Fault::kPeerBackward && fault.what() == std::string("scripted"));
     return std::nullopt;
@@ -116,13 +135,14 @@ void simulate(int world, int seed) {
     for (int round = 0; round < 3 * kPhase; ++round) {
       Numbers mover(schedule, wire, rank);
       const int64_t exchanges = channel.exchanges();
-      const auto outcome = play(Program(seed, round, rank, world), schedule, mover, channel);
+      const auto outcome = play(Program(seed, round, rank, world), schedule, mover, channel, wire);
       EXPECT(outcome.has_value() == expected[round].has_value());
       if (!outcome) continue;
       EXPECT(mover.published == *expected[round] && mover.unsent.empty());
       if (round % (2 * kPhase) != kPhase - 2) continue;
-      EXPECT(!outcome->repaired.any() && outcome->early_buckets == outcome->buckets);
-      EXPECT(channel.exchanges() == exchanges + 1);
+      EXPECT(!outcome->repaired.any());
+      if (seed % 2) continue;  // Which buckets are due early then depends on the wild rounds too.
+      EXPECT(outcome->early_buckets == outcome->buckets && channel.exchanges() == exchanges + 1);
     }
   });
 }

@@ -7,7 +7,7 @@ set -uo pipefail
 cd "$(dirname "$0")/../.."
 python=$1 results=$2
 shift 2
-export PYTHONPATH=src${PYTHONPATH:+:$PYTHONPATH} PYTHONUNBUFFERED=1
+export PYTHONPATH=src:tests${PYTHONPATH:+:$PYTHONPATH} PYTHONUNBUFFERED=1
 mkdir -p "$results"
 : >"$results/summary.txt"
 
@@ -32,7 +32,8 @@ tests() {
     --junitxml "$results/$name.xml" "$@"
 }
 
-stage build 120 "$python" -m flexreduce doctor
+stage compile 150 "$python" -c 'from support.build import load_kernels; load_kernels()'
+stage build 160 "$python" -m flexreduce doctor
 tests core 270 tests/gpu/test_{kernels,stream_order,exactness}.py -k 'not gloo' "$@"
 stage benchmark 360 "$python" -m benchmarks.gpu "$results/benchmark.json"
 tests features 435 tests/gpu/test_{faults,features}.py -k 'not gloo' "$@"

@@ -4,6 +4,7 @@ import torch
 
 from flexreduce._build import cuda, load
 from gpu.devices import needs_cuda, on_devices
+from support.build import load_kernels
 from support.packing import CASTS, check_random_pack
 
 pytestmark = needs_cuda
@@ -12,7 +13,7 @@ pytestmark = needs_cuda
 def pack_at_random(rank, world):
     torch.set_default_device(None)
     for seed, (source, target) in enumerate(CASTS * 4):
-        check_random_pack(load()._kernels.pack, source, target, seed + seed // 16, "cuda")
+        check_random_pack(load_kernels().pack, source, target, seed + seed // 16, "cuda")
     return load().pack_kernels(torch.device("cuda", 0))
 
 
@@ -22,7 +23,7 @@ def test_the_kernels_give_atens_bits():
 
 def pack_at_random_with_aten(rank, world):
     def pack(sources, targets, scale):
-        load()._kernels.pack(sources, targets, scale, "aten")
+        load_kernels().pack(sources, targets, scale, "aten")
 
     torch.set_default_device(None)
     for seed, (source, target) in enumerate(CASTS * 4):
@@ -35,7 +36,7 @@ def test_a_rank_without_nvcc_packs_the_same_bits():
 
 def halve_a_long_span(rank, world):
     values = torch.ones(2**31 + 77, dtype=torch.float16)
-    load()._kernels.pack([values[1:]], [values[1:]], 0.5)
+    load_kernels().pack([values[1:]], [values[1:]], 0.5)
     return values[0].item(), values[1:].amin().item(), values[1:].amax().item()
 
 

@@ -1,11 +1,11 @@
 import pytest
 
-from flexreduce._build import load
+from support.build import load_kernels
 
 
 @pytest.fixture(scope="session")
 def kernels():
-    return load()._kernels
+    return load_kernels()
 
 
 @pytest.fixture(params=["avx2", "portable"])

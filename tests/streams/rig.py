@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from flexreduce import FlexDDP
-from flexreduce._build import load_extension
+from support.build import load_extension
 from support.oracle import assert_gradients, mean_gradients, run_step
 
 DEPTH = 6
@@ -32,7 +32,7 @@ def device():
         get_amp_supported_dtype=lambda: [torch.float16, torch.bfloat16],
     )
     torch._register_device_module("sim", facts)
-    sim = load_extension("sim_device", [Path(__file__).with_name("module.cpp")])
+    sim = load_extension("sim_device", Path(__file__).with_name("module.cpp"))
     dist.Backend.register_backend(
         "simccl", lambda *how: sim.backend(dist.ProcessGroupGloo(*how)), devices="sim"
     )

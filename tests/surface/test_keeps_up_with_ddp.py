@@ -31,13 +31,11 @@ KNOWN_METHODS = {
     "finalize_backward",
 }
 # DDP's methods that call what our reducer lacks, and that FlexDDP never runs.
-REPLACED_OR_REFUSED = {
-    "_ddp_init_helper",
-    "_match_all_reduce_for_bwd_pass",
+REPLACED = {"_ddp_init_helper", "_setup_in_backward_optimizers", "_update_process_group"}
+NEVER_CALLED = {
+    "_fire_reducer_autograd_hook",  # Only for mixed_precision, which is refused.
+    "_match_all_reduce_for_bwd_pass",  # These two only for DDP's JoinHook, which is replaced.
     "_match_unused_params_allreduce",
-    "_setup_in_backward_optimizers",
-    "_update_process_group",
-    "_fire_reducer_autograd_hook",  # Only for mixed_precision.
 }
 
 
@@ -64,8 +62,8 @@ def test_a_wrapper_has_every_public_attribute_of_ddps():
 
 def test_the_reducer_and_logger_have_every_method_that_ddp_calls():
     source = inspect.getsource(inspect.getmodule(DistributedDataParallel))
-    for name in REPLACED_OR_REFUSED:
-        assert name in vars(FlexDDP) or name == "_fire_reducer_autograd_hook"
+    assert vars(FlexDDP).keys() >= REPLACED
+    for name in REPLACED | NEVER_CALLED:
         source = source.replace(inspect.getsource(getattr(DistributedDataParallel, name)), "")
     for attribute, ours in (("reducer", Reducer), ("logger", Logger)):
         called = set(re.findall(rf"\.{attribute}\.(\w+)\(", source))

@@ -13,16 +13,16 @@ import shutil
 import sys
 import time
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
 
 from . import cache, cuda, toolchain
 from .compiling import Builder
 from .errors import BuildError
-from .sources import Files, Unit, group_into_units, read_folder, read_sources, source_root
+from .sources import Files, group_into_units, read_sources, source_root
 
-__all__ = ["BuildError", "build", "build_program", "copy_build", "load", "load_extension"]
+__all__ = ["BuildError", "build", "copy_build", "load"]
 
 PREBUILT = Path(__file__).parent / "prebuilt"
 
@@ -185,29 +185,3 @@ def _import(name: str, path: Path) -> ModuleType:
 def load() -> ModuleType:
     """The extension module, which is also importable as ``flexreduce._C`` afterwards."""
     return _import("flexreduce._C", build())
-
-
-def _build_extra(file_name: str, sources: Iterable[Path], flags: Sequence[str]) -> Path:
-    root, members = source_root(), []
-    files = read_sources(root)
-    for source in sources:
-        if source.is_relative_to(root):
-            members.append(f"csrc/{source.relative_to(root)}")
-        else:
-            files |= read_folder(source.parent, "tests")
-            members.append(f"tests/{source.name}")
-    builder = Builder(toolchain.require_compiler(), None, [*toolchain.user_flags(), *flags])
-    key = cache.digest(_stamp(files), members, builder, str(toolchain.TORCH_ROOT))
-    units = [Unit("extra", "-O1", tuple(members))]
-    target = cache.writable_cache() / "extras" / key / file_name
-    return cache.produce(target, functools.partial(builder.make, file_name, files, units))
-
-
-def load_extension(name: str, sources: Iterable[Path], flags: Sequence[str] = ()) -> ModuleType:
-    """For tests: `sources`, as one unit with the core's flags, define PYBIND11_MODULE(name)."""
-    return _import(name, _build_extra(f"{name}.so", sources, flags))
-
-
-def build_program(name: str, sources: Iterable[Path], flags: Sequence[str] = ()) -> Path:
-    """For tests: a program made of `sources`. `flags`, such as a sanitizer's, reach the link."""
-    return _build_extra(name, sources, flags)

@@ -1,22 +1,25 @@
-"""Gives a reducer its host channel and, for CPU ranks on one host, its shared memory.
+"""Gives a process group its host channel and, for CPU ranks on one host, a wrapper shared memory.
 
 This never calls ``new_group``, which would hang on a subgroup. Every rank of the group runs it at
 the same point, and all of them reach the same decisions.
 """
 
+import itertools
 import os
 import warnings
+import weakref
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
 
+from flexreduce._build import load
 from flexreduce._connect import shared_memory, sockets
 from flexreduce._connect.peers import Peers
 
 if TYPE_CHECKING:
-    from flexreduce._C import Reducer
+    from flexreduce._C import Wrapper
 
 
 def _network_identity() -> str:
@@ -28,28 +31,49 @@ def _network_identity() -> str:
         return os.urandom(16).hex()
 
 
-def connect(
-    core: "Reducer", group: dist.ProcessGroup, home: torch.device, shareable_bytes: int | None
-) -> str:
-    """`shareable_bytes` is the buckets' size, or None to use no shared memory.
+def _global_ranks(group: dist.ProcessGroup) -> list[int]:
+    try:
+        return dist.get_process_group_ranks(group)
+    except (KeyError, ValueError):  # A group that was made by hand.
+        return list(range(group.size()))
 
-    Returns a name for this connection that is the same on every rank.
+
+class Connection:
+    """What the wrappers of one process group share.
+
+    It lasts as long as the group. Ranks drop their wrappers at different times, so if it ended with
+    the last of those, they could not tell whether the next one has to connect anew.
     """
-    peers = Peers(group, home)
-    if peers.size == 1:
-        core.connect_sockets([], [])
-        return ""
-    place = None if shareable_bytes is None else shared_memory.identity()
-    secrets, networks, places = zip(
-        *peers.gather([os.urandom(16).hex(), _network_identity(), place]), strict=True
-    )
-    secret, is_one_host = secrets[0], len(set(networks)) == 1
-    if is_one_host:
-        core.note_one_host()
 
-    links = sockets.open_links(peers, secret.encode(), is_one_host)
-    if isinstance(links, str):
-        core.connect_through_group()
+    def __init__(self, group: dist.ProcessGroup) -> None:
+        self.ranks = _global_ranks(group)
+        self.core = load().Connection(group.rank(), self.ranks)
+        self.name: str | None = None  # Once it is open. It is the same on every rank.
+        self.origins = itertools.count(1)  # Numbers the calls of FlexDDP's constructor.
+        self.unconnected: weakref.WeakSet[Any] = weakref.WeakSet()  # Reducers.
+        self._is_one_host = False
+        self._has_sockets = False
+
+    def open(self, group: dist.ProcessGroup, home: torch.device) -> None:
+        """A collective, the first time."""
+        if self.name is not None:
+            return
+        peers = Peers(group, home)
+        if peers.size == 1:
+            self.core.connect_sockets([], [])
+            self.name = ""
+            return
+        secrets, networks = zip(
+            *peers.gather([os.urandom(16).hex(), _network_identity()]), strict=True
+        )
+        self._is_one_host = len(set(networks)) == 1
+        links = sockets.open_links(peers, secrets[0].encode(), self._is_one_host)
+        self.name = secrets[-1]
+        if not isinstance(links, str):
+            self.core.connect_sockets(*links)
+            self._has_sockets = True
+            return
+        self.core.connect_through_group(group, home)
         if peers.rank == 0:
             warnings.warn(
                 f"flexreduce could not connect the ranks' hosts ({links}). Training goes on with "
@@ -59,10 +83,24 @@ def connect(
                 RuntimeWarning,
                 stacklevel=2,
             )
-    else:
-        core.connect_sockets(*links)
-        # Only a socket tells of a dead peer, so shared memory is not used without one.
-        if is_one_host and place is not None and len(set(places)) == 1:
+
+    def choose_transport(self, core: "Wrapper", peers: Peers, shareable_bytes: int | None) -> None:
+        """A collective. `shareable_bytes` is the buckets' size, or None to use no shared memory."""
+        if not self._is_one_host:
+            return
+        core.note_one_host()
+        if not self._has_sockets:  # Only a socket tells shared memory of a dead peer.
+            return
+        place = None if shareable_bytes is None else shared_memory.identity()
+        if len(set(peers.gather(place))) == 1 and place is not None:
             assert shareable_bytes is not None
             shared_memory.share(core, peers, shareable_bytes)
-    return str(secrets[-1])
+
+
+_CONNECTIONS: weakref.WeakKeyDictionary[dist.ProcessGroup, Connection] = weakref.WeakKeyDictionary()
+
+
+def connection_of(group: dist.ProcessGroup) -> Connection:
+    if group not in _CONNECTIONS:
+        _CONNECTIONS[group] = Connection(group)
+    return _CONNECTIONS[group]

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 from flexreduce._connect.peers import Peers
 
 if TYPE_CHECKING:
-    from flexreduce._C import Reducer
+    from flexreduce._C import Wrapper
 
 FOLDER = "/dev/shm"
 _MIB = 1 << 20
@@ -75,7 +75,7 @@ def _take(link: socket.socket, name: str) -> int:
     return descriptors[0]
 
 
-def share(core: "Reducer", peers: Peers, bucket_bytes: int) -> None:
+def share(core: "Wrapper", peers: Peers, bucket_bytes: int) -> None:
     """Turns shared memory on for all ranks, or warns once."""
     problem = name = None
     with ExitStack() as stack:

@@ -1,22 +1,15 @@
-"""What the C++ reducer asks of Python: to connect, to watch a long wait, to warn and to raise."""
+"""The work that the C++ side leaves to Python. csrc/callbacks.h says when each is called."""
 
 import warnings
 import weakref
-from collections.abc import Callable
-from typing import NoReturn, Protocol
+from typing import Protocol
 
 import torch
 import torch.distributed as dist
 
+from flexreduce._buffers import ModuleBuffers
 from flexreduce._connect import shared_memory
 from flexreduce._roll_call import RollCall
-from flexreduce.errors import PeerBackwardError, RankLostError, SyncError
-
-_ERRORS: dict[str, Callable[[str], SyncError]] = {
-    "r": SyncError,
-    "b": PeerBackwardError,
-    "l": RankLostError,
-}
 
 
 def _warn(message: str) -> None:
@@ -24,31 +17,31 @@ def _warn(message: str) -> None:
 
 
 class _Reducer(Protocol):
+    buffers: ModuleBuffers
+
+    def connect_group(self) -> None: ...
     def connect(self) -> None: ...
     def describe_unused(self) -> str | None: ...
 
 
-class Owner:
+class Callbacks:
     def __init__(self, reducer: _Reducer, roll_call: RollCall, is_first_rank: bool) -> None:
         self.futures: list[torch.futures.Future[torch.Tensor]] = []
+        self.still_waiting = roll_call.still_waiting
+        self.describe_absent_ranks = roll_call.describe_absent_ranks
         self._reducer = weakref.proxy(reducer)  # The collector cannot see a cycle through C++.
-        self._roll_call = roll_call
         self._is_first_rank = is_first_rank
 
-    def connect(self) -> None:
+    def connect_group(self) -> None:
+        self._reducer.connect_group()
+
+    def connect_wrapper(self) -> None:
         self._reducer.connect()
 
-    def still_waiting(self, round_: int, seconds: float, peer: int) -> str | None:
-        return self._roll_call.still_waiting(round_, seconds, peer)
+    def broadcast_buffers(self, source: int, is_in_backward: bool) -> None:
+        self._reducer.buffers.broadcast(source, is_in_backward)
 
-    def absentees(self, round_: int) -> str:
-        return self._roll_call.absentees(round_)
-
-    def raise_fault(self, kind: str, message: str) -> NoReturn:
-        self._roll_call.dismiss()
-        raise _ERRORS[kind](message)
-
-    def round_closed(self) -> None:
+    def wait_for_futures(self) -> None:
         while self.futures:
             self.futures.pop().wait()
 
@@ -58,12 +51,6 @@ class Owner:
             "the wrapper's forward, so its gradients were not averaged and the replicas will "
             "drift. Call model(x) and not model.module(x), or call model.sync_gradients() on "
             "every rank after such a backward."
-        )
-
-    def warn_unfinished_backward(self) -> None:
-        _warn(
-            f"a backward on rank {dist.get_rank()} never finished, so its round has failed on "
-            "every rank. Call zero_grad() before the next step."
         )
 
     def warn_unused_parameters(self) -> None:

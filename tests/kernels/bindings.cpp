@@ -1,5 +1,4 @@
-#include "python/kernel_bindings.h"
-
+// The module through which tests and benchmarks reach each kernel.
 #include <ATen/core/Tensor.h>
 #include <pybind11/stl.h>
 #include <torch/csrc/utils/pybind.h>
@@ -102,9 +101,8 @@ void sum_tensors(const std::vector<std::pair<at::Tensor, double>>& weighted,
 
 }  // namespace
 
-void bind_kernels(pybind11::module_& module) {
+PYBIND11_MODULE(kernels_under_test, kernels) {
   using pybind11::arg;
-  pybind11::module_ kernels = module.def_submodule("_kernels");
   kernels.def("pack", &pack_tensors, arg("sources"), arg("targets"), arg("scale"),
               arg("kernels") = pybind11::none());
   kernels.def("pack_on_host_grid", &pack_on_host_grid, arg("sources"), arg("targets"), arg("scale"),

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+namespace flexreduce {
+
+// The work that only Python can do, when the need for it arises inside a call of C++ or a hook.
+// A healthy, steady backward calls none of these.
+class Callbacks {
+ public:
+  virtual ~Callbacks() = default;
+
+  // A copy of a wrapper connects when it is first needed, since one rank alone may make it.
+  virtual void connect_group() = 0;
+  virtual void connect_wrapper() = 0;
+  // A rank that is in backward takes part, but keeps its values, which its graph may have saved.
+  virtual void broadcast_buffers(int source, bool is_in_backward) = 0;
+  // Waits for the futures that a buffer hook has returned.
+  virtual void wait_for_futures() = 0;
+
+  // Returns a reason to give up, if there is one by now.
+  virtual std::optional<std::string> still_waiting(int64_t round, double seconds, int peer) = 0;
+  // What is known of the ranks that the last wait was for.
+  virtual std::string describe_absent_ranks(int64_t round) = 0;
+
+  virtual void warn_bypassed(const std::string& parameter) = 0;
+  virtual void warn_unused_parameters() = 0;
+  virtual void warn_shared_memory_full() = 0;
+};
+
+}  // namespace flexreduce

@@ -1,0 +1,277 @@
+#include "coordinator/backward.h"
+
+#include <c10/util/ScopeExit.h>
+#include <torch/csrc/autograd/engine.h>
+
+#include "coordinator/turns.h"
+
+namespace flexreduce {
+namespace {
+
+// What a call leaves in its thread's state.
+struct CallInfo final : c10::DebugInfoBase {
+  static const CallInfo* current() {
+    return dynamic_cast<const CallInfo*>(c10::ThreadLocalDebugInfo::get(own_thread_state_key()));
+  }
+  static bool is_in_inner_call() { return current() && current()->is_inner; }
+
+  std::shared_ptr<Backward> backward;
+  bool is_inner = false;
+  const Node* calling_node = nullptr;  // The outermost task's node that is waiting for this call.
+};
+
+const std::shared_ptr<Backward>& backward_without_call() {
+  static const auto* const backward = new std::shared_ptr(std::make_shared<Backward>());
+  return *backward;
+}
+
+void tell(Wrapper& wrapper, const Communication& communication) {
+  if (communication.group_size == 1 || wrapper.connection->ranks.size() == 1) return;
+  const std::lock_guard lock(wrapper.connection->mutex);
+  const bool holds_all_our_ranks = wrapper.reducer.group().is(communication.group) ||
+                                   communication.group_size == wrapper.world_size;
+  if (holds_all_our_ranks && !communication.is_point_to_point) {
+    wrapper.reducer.before_collective();
+  } else {
+    wrapper.reducer.before_other_communication();
+  }
+}
+
+// Returns the first error. It is every rank's, so the same ranks' later rounds are not run at all.
+// A group with other members has ranks that are still waiting, and they hear of it as a failure.
+std::exception_ptr close_groups(const std::vector<Wrappers>& groups, bool has_failed) {
+  std::exception_ptr first_error;
+  std::set<std::vector<int>> ranks_that_raised;
+  for (const Wrappers& open : groups) {
+    Connection& connection = *open.front()->connection;
+    const std::lock_guard lock(connection.mutex);
+    std::optional<Fault> failure;
+    if (has_failed || first_error) failure = Fault::backward_raised(connection.ranks.my_name());
+    try {
+      if (!ranks_that_raised.count(connection.ranks.global_ranks)) close_rounds(open, failure);
+    } catch (...) {
+      if (!first_error) first_error = std::current_exception();
+      ranks_that_raised.insert(connection.ranks.global_ranks);
+    }
+    for (const auto& wrapper : open) wrapper->reducer.discard_round();
+  }
+  return first_error;
+}
+
+}  // namespace
+
+// Owned by a task's final callback, which the engine destroys without calling if the task fails.
+// That happens on the last thread to let go of the task, so none of its nodes is still running.
+class Backward::TaskEnd {
+ public:
+  explicit TaskEnd(std::shared_ptr<Backward> backward) : backward_(std::move(backward)) {}
+  TaskEnd(const TaskEnd&) = delete;
+
+  ~TaskEnd() {
+    if (backward_) backward_->task_failed();
+  }
+
+  void run() {
+    const std::shared_ptr<Backward> backward = std::move(backward_);
+    try {
+      backward->task_succeeded();
+    } catch (...) {
+      backward->note_error(std::current_exception());
+      throw;
+    }
+  }
+
+ private:
+  std::shared_ptr<Backward> backward_;
+};
+
+Backward::Call::Call() {
+  const auto info = std::make_shared<CallInfo>();
+  if (current_task() != kNoTask) {
+    backward_ = current();
+    const std::lock_guard lock(backward_->mutex_);
+    const NodePtr node = torch::autograd::get_current_node();
+    // A call from a final callback stands alone, unless rounds are still open.
+    info->is_inner = node || CallInfo::is_in_inner_call() || backward_->running_tasks_ > 0;
+    info->calling_node =
+        CallInfo::is_in_inner_call() ? CallInfo::current()->calling_node : node.get();
+    // Only here is the outer task current, so that we can read its graph and hear of its end.
+    if (backward_->watch_current_task()) backward_->open_rounds_in_graph(nullptr, nullptr);
+  }
+  is_outermost_ = !info->is_inner;
+  if (is_outermost_) backward_ = std::make_shared<Backward>();
+  info->backward = backward_;
+  guard_.emplace(own_thread_state_key(), info);
+}
+
+void Backward::Call::returned() {
+  if (is_outermost_) backward_->end(false);
+}
+
+std::optional<Fault> Backward::Call::raised() {
+  std::unique_lock lock(backward_->mutex_);
+  if (is_outermost_) {
+    backward_->task_ended_.wait(lock, [this] { return backward_->running_tasks_ == 0; });
+    backward_->end(true);
+  }
+  return std::exchange(backward_->fault_, std::nullopt);
+}
+
+std::shared_ptr<Backward> Backward::current() {
+  const CallInfo* const info = CallInfo::current();
+  return info ? info->backward : backward_without_call();
+}
+
+// Returns whether the task is an outermost one that was not yet watched.
+bool Backward::watch_current_task() {
+  // With no current node, the task is in its final callbacks, and has nothing more to run.
+  if (CallInfo::is_in_inner_call() || !torch::autograd::get_current_node()) return false;
+  if (std::count(watched_tasks_.begin(), watched_tasks_.end(), current_task())) return false;
+  watched_tasks_.push_back(current_task());
+  ++running_tasks_;
+  torch::autograd::Engine::get_default_engine().queue_callback(
+      [end = std::make_shared<TaskEnd>(shared_from_this())] { end->run(); });
+  return true;
+}
+
+void Backward::open_rounds_in_graph(const Wrapper* reached, const Forward* output_of) {
+  // An inner backward that C++ started looks like an outermost one, unless we have seen that first.
+  const bool is_outermost_task = watched_tasks_.size() == 1;
+  for (const auto& wrapper : Wrapper::all()) {
+    take_in(wrapper,
+            wrapper.get() == reached ? wrapper->involvement_at_hook(output_of)
+                                     : wrapper->involvement_in_graph(),
+            is_outermost_task);
+  }
+  // NCCL wants one order across groups too, so only the first group launches during backward.
+  const std::vector<Wrappers> groups = rounds_by_group();
+  if (groups.empty() || !is_outermost_task) return;
+  const std::lock_guard lock(groups.front().front()->connection->mutex);
+  start_first_round(groups.front());
+}
+
+Backward::Participant& Backward::participant(const std::shared_ptr<Wrapper>& wrapper) {
+  const auto is_older = [&](const Participant& each) {
+    return each.wrapper->serial < wrapper->serial;
+  };
+  const auto place = std::partition_point(participants_.begin(), participants_.end(), is_older);
+  if (place != participants_.end() && place->wrapper == wrapper) return *place;
+  return *participants_.insert(place, {wrapper, Participant::kBypassed, std::nullopt});
+}
+
+void Backward::take_in(const std::shared_ptr<Wrapper>& wrapper, const Involvement& involvement,
+                       bool is_outermost_task) {
+  if (involvement.is_no_sync) participant(wrapper).part = Participant::kNoSync;
+  if (!involvement.round) return;
+  const std::lock_guard lock(wrapper->connection->mutex);
+  if (wrapper->reducer.round()) return;  // Another thread's backward has just opened it.
+  // Reading the graph may raise, and the peers must then hear that this round has failed.
+  const auto note_round = c10::make_scope_exit([&] {
+    if (wrapper->reducer.round()) participant(wrapper).part = Participant::kRound;
+  });
+  wrapper->open_round_in_backward(*involvement.round, is_outermost_task);
+  for (const Communication& earlier : communications_) tell(*wrapper, earlier);
+}
+
+void Backward::reach(const std::shared_ptr<Wrapper>& wrapper, const Forward* output_of,
+                     std::optional<int> id) {
+  const std::lock_guard lock(mutex_);
+  if (watch_current_task()) {
+    open_rounds_in_graph(wrapper.get(), output_of);
+  } else if (participant(wrapper).part != Participant::kRound) {
+    take_in(wrapper, wrapper->involvement_at_hook(output_of), false);
+  }
+  std::optional<int>& first_marked = participant(wrapper).first_marked;
+  if (!first_marked) first_marked = id;
+  const CallInfo* const call = CallInfo::current();
+  if (call && call->calling_node) wrapper->note_reentry(*call->calling_node);
+}
+
+void Backward::before_communication(const Communication& communication) {
+  const std::lock_guard lock(mutex_);
+  if (watch_current_task()) open_rounds_in_graph(nullptr, nullptr);
+  if (running_tasks_ > 0) communications_.push_back(communication);
+  for (const Participant& each : participants_) {
+    if (each.part == Participant::kRound) tell(*each.wrapper, communication);
+  }
+}
+
+void Backward::wait_for(c10d::Work& work) {
+  const std::lock_guard lock(mutex_);
+  const std::vector<Wrappers> groups = rounds_by_group();
+  if (groups.empty()) return;
+  Wrapper& wrapper = *groups.front().front();
+  const std::lock_guard connection_lock(wrapper.connection->mutex);
+  wrapper.reducer.communicate([&] { wrapper.reducer.group().block_until_complete(work); });
+}
+
+void Backward::note_error(const std::exception_ptr& error) {
+  const std::lock_guard lock(mutex_);
+  try {
+    std::rethrow_exception(error);
+  } catch (const Fault& fault) {
+    fault_ = fault;
+  } catch (...) {
+  }
+}
+
+// In order of construction, but for a group that has begun to launch, which comes first.
+std::vector<Wrappers> Backward::rounds_by_group() const {
+  std::vector<Wrappers> groups;
+  for (const auto& [wrapper, part, first_marked] : participants_) {
+    if (part != Participant::kRound) continue;
+    auto group = groups.begin();
+    while (group != groups.end() && group->front()->connection != wrapper->connection) ++group;
+    if (group == groups.end()) group = groups.emplace(group);
+    group->push_back(wrapper);
+    const std::lock_guard lock(wrapper->connection->mutex);
+    if (wrapper->reducer.round()->state() != RoundState::kWaiting) {
+      std::rotate(groups.begin(), group, std::next(group));
+    }
+  }
+  return groups;
+}
+
+void Backward::task_succeeded() {
+  const std::lock_guard lock(mutex_);
+  --running_tasks_;
+  task_ended_.notify_all();
+  // In a final callback there is a current node only if that node has started this task.
+  if (const NodePtr calling_node = torch::autograd::get_current_node()) {
+    for (const Participant& each : participants_) each.wrapper->note_reentry(*calling_node);
+    if (this != backward_without_call().get()) return;
+  }
+  if (running_tasks_ == 0) end(false);
+}
+
+void Backward::task_failed() noexcept {
+  const std::lock_guard lock(mutex_);
+  --running_tasks_;
+  task_ended_.notify_all();
+  // A call from Python ends its rounds on its own thread, where it still has the caller's streams.
+  if (running_tasks_ == 0 && this == backward_without_call().get()) end(true);
+}
+
+void Backward::end(bool has_failed) {
+  const std::lock_guard lock(mutex_);
+  const std::vector<Wrappers> groups = rounds_by_group();
+  const std::vector<Participant> participants = std::exchange(participants_, {});
+  watched_tasks_.clear();
+  communications_.clear();
+  for (const Participant& each : participants) {
+    if (each.part == Participant::kRound) each.wrapper->end_round();
+  }
+  const std::exception_ptr error = close_groups(groups, has_failed);
+  if (has_failed) return;  // The backward's own exception is on its way to the user.
+  if (error) std::rethrow_exception(error);
+  for (const auto& [wrapper, part, first_marked] : participants) {
+    const std::lock_guard connection_lock(wrapper->connection->mutex);
+    if (part == Participant::kRound) wrapper->after_round();
+    // A round that is open now belongs to another thread's backward, and has these gradients too.
+    if (part == Participant::kBypassed && first_marked && !wrapper->reducer.round()) {
+      wrapper->warn_bypassed(*first_marked);
+    }
+  }
+}
+
+}  // namespace flexreduce

@@ -1,0 +1,83 @@
+// The one owner of a backward, from its first call until the end of its outermost task.
+//
+// At the first thing in that task that concerns any wrapper (a hook, a collective of the model's
+// own, or a call of backward) it opens the round of every wrapper in the graph. A wrapper that only
+// an inner backward reaches opens then. It tells the open rounds of the model's collectives, and in
+// the end closes or fails them all, in an order that the ranks share.
+#pragma once
+
+#include <condition_variable>
+
+#include "coordinator/wrapper.h"
+
+namespace flexreduce {
+
+// A call of a c10d operator that is the model's own.
+struct Communication {
+  const c10d::ProcessGroup* group;
+  int group_size;
+  bool is_point_to_point;
+};
+
+// Its methods may be called from any of the backward's threads, without the GIL.
+class Backward : public std::enable_shared_from_this<Backward> {
+ public:
+  // One call of backward or autograd.grad from Python, for as long as this object lives on the
+  // calling thread. The engine copies that thread's state, so the call's tasks can find it there.
+  class Call {
+   public:
+    Call();
+
+    // The outermost call ends the rounds that are still open, before its caller goes on.
+    void returned();
+    // The same, if the engine raised. Returns the error that caused that, if it was one of ours.
+    std::optional<Fault> raised();
+
+   private:
+    std::shared_ptr<Backward> backward_;
+    bool is_outermost_;
+    std::optional<c10::DebugInfoGuard> guard_;
+  };
+
+  // That of the current task. All tasks that were not started from Python share one.
+  static std::shared_ptr<Backward> current();
+
+  // One of the wrapper's hooks is running: on an output of this forward, or on this parameter.
+  void reach(const std::shared_ptr<Wrapper>& wrapper, const Forward* output_of,
+             std::optional<int> id);
+  void before_communication(const Communication& communication);
+  // Blocks until the model's collective has completed, and meanwhile notices lost and failed ranks.
+  void wait_for(c10d::Work& work);
+  // The engine turns a Fault into a plain RuntimeError, so the call gets it from here.
+  void note_error(const std::exception_ptr& error);
+
+ private:
+  class TaskEnd;
+  struct Participant {
+    enum Part { kBypassed, kNoSync, kRound };
+
+    std::shared_ptr<Wrapper> wrapper;
+    Part part = kBypassed;
+    std::optional<int> first_marked;
+  };
+
+  bool watch_current_task();
+  void open_rounds_in_graph(const Wrapper* reached, const Forward* output_of);
+  Participant& participant(const std::shared_ptr<Wrapper>& wrapper);
+  void take_in(const std::shared_ptr<Wrapper>& wrapper, const Involvement& involvement,
+               bool is_outermost_task);
+  std::vector<Wrappers> rounds_by_group() const;
+  void task_succeeded();
+  void task_failed() noexcept;
+  void end(bool has_failed);
+
+  std::recursive_mutex mutex_;
+  std::condition_variable_any task_ended_;
+  std::vector<int> watched_tasks_;
+  int running_tasks_ = 0;  // Of those.
+  std::vector<Participant> participants_;
+  std::vector<Communication> communications_;
+  std::optional<Fault> fault_;
+};
+
+}  // namespace flexreduce

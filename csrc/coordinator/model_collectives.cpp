@@ -1,0 +1,59 @@
+#include "coordinator/model_collectives.h"
+
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <torch/library.h>
+
+#include "coordinator/backward.h"
+
+namespace flexreduce {
+namespace {
+
+const c10::IValue* find_argument(const c10::OperatorHandle& op, const torch::jit::Stack& stack,
+                                 const char* name) {
+  const std::optional<int> position = op.schema().argumentIndexWithName(name);
+  return position ? &stack[stack.size() - op.schema().arguments().size() + *position] : nullptr;
+}
+
+void around_collective(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                       torch::jit::Stack* stack) {
+  const c10::DispatchKeySet below(c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::BackendSelect);
+  // A background thread, such as that of `async_save`, has no task.
+  if (current_task() == kNoTask || Connection::is_used_by_this_thread()) {
+    return op.redispatchBoxed(keys & below, stack);
+  }
+  const GroupPtr group =
+      find_argument(op, *stack, "process_group")->toCustomClass<c10d::ProcessGroup>();
+  const std::string& name = op.schema().name();
+  const bool is_point_to_point = name == "c10d::send" || name.rfind("c10d::recv", 0) == 0;
+  const c10::IValue* const is_async = find_argument(op, *stack, "async_op");
+  const bool will_block = is_async && !is_async->toBool() && keys.has(c10::DispatchKey::CPU);
+
+  const std::shared_ptr<Backward> backward = Backward::current();
+  try {
+    backward->before_communication({group.get(), group->getSize(), is_point_to_point});
+    op.redispatchBoxed(keys & below, stack);
+    if (!will_block) return;
+    // The caller is about to wait, and would not notice that a peer's backward has raised.
+    if (const auto work = stack->back().toCustomClass<c10d::Work>()) backward->wait_for(*work);
+  } catch (...) {
+    backward->note_error(std::current_exception());
+    throw;
+  }
+}
+
+}  // namespace
+
+// Every call passes through BackendSelect, and torch registers nothing there for these operators.
+void watch_model_collectives() {
+  static auto* const library = new torch::Library(
+      torch::Library::IMPL, "c10d", c10::DispatchKey::BackendSelect, __FILE__, __LINE__);
+  c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
+  for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
+    const auto op = name.getNamespace() == "c10d" ? dispatcher.findSchema(name) : std::nullopt;
+    if (!op || !op->schema().argumentIndexWithName("process_group")) continue;
+    library->impl(c10::toString(name).c_str(),
+                  torch::CppFunction::makeFromBoxedFunction<around_collective>());
+  }
+}
+
+}  // namespace flexreduce

@@ -1,0 +1,231 @@
+#include "coordinator/turns.h"
+
+#include <c10/util/ScopeExit.h>
+
+namespace flexreduce {
+namespace {
+
+struct Turn {
+  TurnDecision decision;
+  Bits joined_ranks;
+};
+
+bool is_connected(const std::shared_ptr<Wrapper>& wrapper) { return wrapper->reducer.number() > 0; }
+
+bool needs_turn(const Wrapper& wrapper) {
+  return wrapper.connection->has_several_wrappers || wrapper.join_rules() ||
+         wrapper.are_buffers_due();
+}
+
+std::shared_ptr<Wrapper> with_number(const Wrappers& wrappers, int number) {
+  for (const auto& wrapper : wrappers) {
+    if (wrapper->reducer.number() == number) return wrapper;
+  }
+  throw Fault(Fault::kLost, c10::str("other ranks use wrapper ", number,
+                                     ", in order of construction, which this rank has dropped"));
+}
+
+// Prefers a copy that the caller is about to use, and otherwise takes the newest.
+std::shared_ptr<Wrapper> copy_of(int origin, const Wrappers& own) {
+  Wrappers candidates = own;
+  const Wrappers others = own.front()->all_on_group();
+  candidates.insert(candidates.end(), others.rbegin(), others.rend());
+  for (const auto& wrapper : candidates) {
+    if (!is_connected(wrapper) && wrapper->origin == origin) return wrapper;
+  }
+  throw Fault(Fault::kLost,
+              c10::str("other ranks use a copy of a wrapper that ",
+                       own.front()->connection->ranks.my_name(),
+                       " has not copied. One rank alone may copy a wrapper, but may then use only "
+                       "the copy's `module`"));
+}
+
+// As in DDP, it is the first rank, but inside `Join` the last one that is still active.
+int source_of_buffers(const Wrapper& wrapper, const Bits& joined_ranks) {
+  if (!wrapper.join_rules()) return 0;
+  int source = wrapper.connection->ranks.size() - 1;
+  while (joined_ranks[source]) --source;
+  return source;
+}
+
+// Takes one turn on behalf of `own`, and carries out the steps that need nothing of the caller.
+Turn take_turn(const Wrappers& own, const TurnRequest& request) {
+  Wrapper& first = *own.front();
+  Turn turn;
+  first.reducer.communicate([&] {
+    if (!first.connection->is_connected()) first.callbacks->connect_group();
+    Channel& channel = first.connection->channel();
+    const TurnRequest merged =
+        TurnRequest::decode(channel.exchange(Topic::kTurn, request.encode()));
+    turn = {decide(merged), merged.joined_ranks};
+    if (turn.decision.step == TurnDecision::kConnectCopy) {
+      copy_of(turn.decision.wrapper, own)->callbacks->connect_wrapper();
+    } else if (turn.decision.step == TurnDecision::kBroadcastBuffers) {
+      const auto wrapper = with_number(first.all_on_group(), turn.decision.wrapper);
+      wrapper->broadcast_buffers(source_of_buffers(*wrapper, turn.joined_ranks));
+    }
+  });
+  return turn;
+}
+
+// Says which rounds this rank can run now, and that it can run no others.
+TurnRequest request_for_rounds(const Wrappers& ready) {
+  TurnRequest request;
+  for (const auto& wrapper : ready) {
+    if (is_connected(wrapper)) {
+      request.rounds.set(wrapper->reducer.number());
+    } else {
+      request.copies.set(wrapper->origin);
+    }
+  }
+  for (int number = 1; number <= ready.front()->connection->wrapper_count(); ++number) {
+    if (!request.rounds[number]) request.not_ready.set(number);
+  }
+  return request;
+}
+
+// Asks for a step of this wrapper until it is chosen.
+void ask_for(const std::shared_ptr<Wrapper>& wrapper, Bits TurnRequest::* field,
+             TurnDecision::Step step) {
+  for (;;) {
+    TurnRequest request;
+    if (is_connected(wrapper)) {
+      (request.*field).set(wrapper->reducer.number());
+    } else {
+      request.copies.set(wrapper->origin);
+    }
+    const TurnDecision decision = take_turn({wrapper}, request).decision;
+    if (decision.step == step && decision.wrapper == wrapper->reducer.number()) return;
+  }
+}
+
+// Every rank takes part in this, and gets the same error.
+Fault explain_conflict(Wrapper& own, const TurnRequest& request, int wanted,
+                       const std::optional<Fault>& failure) {
+  std::optional<Fault> fault;
+  own.reducer.communicate([&] {
+    Channel& channel = own.connection->channel();
+    if ((fault = channel.fault_of_lowest_rank(failure))) return;
+    const auto lowest_rank_with = [&](const Bits& set) {
+      return *channel.from_lowest_rank(set[wanted] ? std::optional(channel.ranks.my_name())
+                                                   : std::nullopt);
+    };
+    const std::string asker = lowest_rank_with(request.rounds);
+    const std::string other = lowest_rank_with(request.not_ready);
+    fault.emplace(Fault::kRefused,
+                  c10::str(asker, " is synchronising wrapper ", wanted,
+                           ", in order of construction, while ", other,
+                           " is waiting for another. Ranks that call sync_gradients() on several "
+                           "wrappers must do so in the same order, and a Join must list every "
+                           "wrapper that is trained inside it. No gradient has been changed"));
+  });
+  return *fault;
+}
+
+// Starts whichever of these rounds is to close next, and returns its wrapper.
+std::shared_ptr<Wrapper> start_next_round(const Wrappers& open,
+                                          const std::optional<Fault>& failure) {
+  for (const auto& wrapper : open) {
+    if (wrapper->reducer.round()->state() != RoundState::kWaiting) return wrapper;
+  }
+  for (;;) {  // A turn that broadcasts the buffers may be the last that is needed.
+    for (const auto& wrapper : open) {
+      if (!is_connected(wrapper) || needs_turn(*wrapper)) continue;
+      wrapper->start_round_at_close({});
+      return wrapper;
+    }
+    const TurnRequest request = request_for_rounds(open);
+    const auto [decision, joined_ranks] = take_turn(open, request);
+    if (decision.step == TurnDecision::kConflict) {
+      throw explain_conflict(*open.front(), request, decision.wrapper, failure);
+    }
+    if (decision.step != TurnDecision::kRound) continue;
+    const auto wrapper = with_number(open, decision.wrapper);
+    wrapper->start_round_at_close(joined_ranks);
+    return wrapper;
+  }
+}
+
+}  // namespace
+
+void start_first_round(const Wrappers& open) {
+  Wrappers connected;
+  std::copy_if(open.begin(), open.end(), std::back_inserter(connected), is_connected);
+  if (connected.empty()) return;
+  for (;;) {
+    if (!needs_turn(*connected.front())) return connected.front()->start_round_at_open({});
+    if (!connected.front()->connection->allows_turns_in_backward) return;
+    TurnRequest request = request_for_rounds(connected);
+    request.may_open_more_rounds = true;
+    const auto [decision, joined_ranks] = take_turn(connected, request);
+    if (decision.step == TurnDecision::kAskAgain) return;
+    if (decision.step != TurnDecision::kRound) continue;
+    return with_number(connected, decision.wrapper)->start_round_at_open(joined_ranks);
+  }
+}
+
+void close_rounds(Wrappers open, const std::optional<Fault>& failure) {
+  for (const auto& wrapper : open) {
+    if (failure) wrapper->reducer.announce_failure();
+  }
+  while (!open.empty()) {
+    const std::shared_ptr<Wrapper> wrapper = start_next_round(open, failure);
+    wrapper->close_round(failure);
+    open.erase(std::find(open.begin(), open.end(), wrapper));
+  }
+}
+
+void run_round_by_hand(const std::shared_ptr<Wrapper>& wrapper) {
+  if (wrapper->reducer.round() || current_task() != kNoTask) {
+    throw Fault(Fault::kRefused, "sync_gradients() was called during backward on " +
+                                     wrapper->connection->ranks.my_name() +
+                                     ": call it after backward returns");
+  }
+  wrapper->stop_warning_of_bypass();
+  const auto discard = c10::make_scope_exit([&] { wrapper->reducer.discard_round(); });
+  wrapper->open_round(RoundKind::kByHand, HoldReason::kNoBackward);
+  close_rounds({wrapper}, std::nullopt);
+  wrapper->after_round();
+}
+
+void broadcast_due_buffers(const std::shared_ptr<Wrapper>& wrapper) {
+  if (current_task() != kNoTask || !wrapper->are_buffers_due()) return;
+  ask_for(wrapper, &TurnRequest::buffers, TurnDecision::kBroadcastBuffers);
+}
+
+void run_buffer_hook(const std::shared_ptr<Wrapper>& wrapper) {
+  if (current_task() != kNoTask || (is_connected(wrapper) && !needs_turn(*wrapper))) {
+    return wrapper->callbacks->broadcast_buffers(0, false);
+  }
+  ask_for(wrapper, &TurnRequest::buffers, TurnDecision::kBroadcastBuffers);
+}
+
+void announce_no_round(const std::shared_ptr<Wrapper>& wrapper) {
+  ask_for(wrapper, &TurnRequest::no_rounds, TurnDecision::kNoRound);
+}
+
+TurnDecision serve_active_ranks(const Wrappers& joinables) {
+  TurnRequest request;
+  request.not_ready = request_for_rounds(joinables).not_ready;
+  request.joined_ranks.set(joinables.front()->connection->ranks.rank);
+  const auto [decision, joined_ranks] = take_turn(joinables, request);
+  if (decision.step == TurnDecision::kConflict) {
+    explain_conflict(*joinables.front(), request, decision.wrapper, std::nullopt);
+  }
+  if (decision.step != TurnDecision::kRound) return decision;
+
+  const auto wrapper = with_number(joinables, decision.wrapper);
+  const auto discard = c10::make_scope_exit([&] { wrapper->reducer.discard_round(); });
+  wrapper->open_round(RoundKind::kJoined, HoldReason::kNoBackward);
+  wrapper->start_round_at_close(joined_ranks);
+  try {
+    wrapper->close_round(std::nullopt);
+  } catch (const Fault& fault) {
+    if (fault.kind == Fault::kLost) throw;
+    return {TurnDecision::kAskAgain};  // The active ranks have the error, and may try again.
+  }
+  wrapper->after_round();
+  return decision;
+}
+
+}  // namespace flexreduce

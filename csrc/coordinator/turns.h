@@ -1,0 +1,33 @@
+// Gives the steps of a process group's wrappers one order on all ranks. schedule/turn.h says what a
+// turn is.
+//
+// A round needs a turn only if some rank could be doing something else: when the group has several
+// wrappers, inside `Join`, or while the module's buffers are due. All ranks know these alike.
+//
+// The wrappers that are passed in share one connection, and the caller holds its mutex.
+#pragma once
+
+#include "coordinator/wrapper.h"
+#include "schedule/turn.h"
+
+namespace flexreduce {
+
+// These rounds have just opened. Starts one of them, if every rank can run it now.
+void start_first_round(const Wrappers& open);
+// Closes these rounds, beginning with one that has started. An error in one is raised on every
+// rank, and then the caller must discard the rest.
+void close_rounds(Wrappers open, const std::optional<Fault>& failure);
+// `sync_gradients()`.
+void run_round_by_hand(const std::shared_ptr<Wrapper>& wrapper);
+
+// For a forward. Only the first after a round broadcasts, so ranks may run any number of forwards.
+void broadcast_due_buffers(const std::shared_ptr<Wrapper>& wrapper);
+// For a forward of a wrapper with a buffer hook, which runs every time.
+void run_buffer_hook(const std::shared_ptr<Wrapper>& wrapper);
+
+// Tells the ranks that have joined that this forward will have no round.
+void announce_no_round(const std::shared_ptr<Wrapper>& wrapper);
+// Takes one turn as a rank that has joined. A round that raised comes back as kAskAgain.
+TurnDecision serve_active_ranks(const Wrappers& joinables);
+
+}  // namespace flexreduce

@@ -1,0 +1,101 @@
+// The C++ side of one FlexDDP: its hooks, its reducer, and what it asks of the other ranks.
+#pragma once
+
+#include "autograd/observer.h"
+#include "reducer.h"
+
+namespace flexreduce {
+
+// How a wrapper behaves inside one `Join` block.
+struct JoinRules {
+  bool divides_by_active_ranks;
+  // Joinables that are not ours take their part once for each forward, so a repeat has no place.
+  bool has_other_joinables;
+};
+
+// Public methods are called with the connection's mutex held, apart from the Observer's own.
+class Wrapper final : public Observer {
+ public:
+  struct Setup {
+    NamedTensors parameters;
+    std::vector<int> slotted;  // As for the Reducer.
+    GroupPtr group;
+    c10::Device home;
+    int world_size;  // Of the default group.
+    int origin;      // Which call of the constructor on this group made it, or what it copies.
+    Options options;
+  };
+
+  static std::shared_ptr<Wrapper> make(Setup setup, std::shared_ptr<Connection> connection,
+                                       std::unique_ptr<Callbacks> callbacks);
+  ~Wrapper() override;
+
+  // Every wrapper in the process that has its hooks, in the order of construction.
+  static std::vector<std::shared_ptr<Wrapper>> all();
+  // Those of them that use the same process group as this one, which is among them.
+  std::vector<std::shared_ptr<Wrapper>> all_on_group() const;
+
+  void update_parameters(const NamedTensors& parameters);
+  void begin_forward();
+  // Follows new accumulators and streams, for the backward to come.
+  void prepare_for_backward(bool is_capturing);
+
+  // A module's buffers are *due* from a round until they are next broadcast, unless some rank's
+  // last forward before that round said otherwise. So being due is the same on every rank.
+  bool are_buffers_due() const { return are_buffers_due_; }
+  void set_buffers_due(bool are_due) { are_buffers_due_ = wants_buffers_ = are_due; }
+  void note_last_forward(bool wants_buffers) { wants_buffers_ = wants_buffers; }
+  void broadcast_buffers(int source);
+  void wait_for_futures_after_round() { has_futures_ = true; }
+
+  // Nothing outside a `Join` block.
+  void set_join_rules(std::optional<JoinRules> rules);
+  const std::optional<JoinRules>& join_rules() const { return join_rules_; }
+
+  // `reason` is why this rank cannot launch during backward, if there is one.
+  void open_round(RoundKind kind, HoldReason reason);
+  // Opens the round in the current task, and reads its graph.
+  void open_round_in_backward(RoundKind kind, bool is_outermost_task);
+  // A round that does not start as it opens has to hold its buckets.
+  void start_round_at_open(const Bits& joined_ranks);
+  void start_round_at_close(const Bits& joined_ranks);
+  void close_round(const std::optional<Fault>& failure);
+  // Does what has to wait until all rounds of the backward have ended, since it may raise.
+  void after_round();
+  void warn_bypassed(int id);
+  void stop_warning_of_bypass() { should_warn_of_bypass_ = false; }
+
+  const uint64_t serial;  // In the order of construction, on this rank alone.
+  const int world_size;
+  const int origin;
+  const std::shared_ptr<Connection> connection;
+  const std::unique_ptr<Callbacks> callbacks;
+  Reducer reducer;
+
+ private:
+  Wrapper(Setup setup, std::shared_ptr<Connection> connection,
+          std::unique_ptr<Callbacks> callbacks);
+
+  void reached(const Forward* output_of, std::optional<int> id) override;
+  void before_mark(int id) override;
+  void after_mark(int id) override;
+  void mark_ready(int id) override;
+  void hook_raised(const std::exception_ptr& error) override;
+  void refuse_moved(int id, const std::string& was) override;
+
+  void track_parameters();
+  void free_removed_parameters();
+  void start_round(const Bits& joined_ranks, HoldReason reason);
+
+  std::optional<JoinRules> join_rules_;
+  Bits joined_ranks_;                           // In the latest round of this `Join` block.
+  HoldReason hold_reason_ = HoldReason::kNone;  // Of the open round.
+  bool are_buffers_due_ = false;
+  bool wants_buffers_ = false;
+  bool has_futures_ = false;
+  bool should_warn_of_bypass_ = true;
+};
+
+using Wrappers = std::vector<std::shared_ptr<Wrapper>>;
+
+}  // namespace flexreduce

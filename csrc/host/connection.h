@@ -1,0 +1,80 @@
+// What the wrappers of one process group share: the host channel, and the state of the job.
+#pragma once
+
+#include <c10/util/FunctionRef.h>
+
+#include <atomic>
+#include <mutex>
+#include <thread>
+
+#include "host/socket_channel.h"
+#include "transport/group.h"
+
+namespace flexreduce {
+
+class Connection final : public WaitMonitor {
+ public:
+  // The wrapper on whose behalf the connection is used.
+  class User : public WaitMonitor {
+   public:
+    // For when the ranks are out of step, so that the group's collectives may never complete.
+    virtual void abort_group() noexcept = 0;
+    // What is known of the ranks that the last wait was for.
+    virtual std::string describe_absent_ranks() = 0;
+  };
+
+  explicit Connection(Ranks ranks);
+  ~Connection() override;
+
+  void connect_sockets(const std::vector<int>& outgoing, const std::vector<int>& incoming);
+  void connect_through_group(GroupPtr group, c10::Device home);
+  bool is_connected() const { return channel_ != nullptr; }
+  Channel& channel() { return *channel_; }
+  int64_t exchanges() const { return channel_ ? channel_->exchanges() : 0; }
+
+  // Runs a step that involves other ranks. A Fault that all of them share leaves them in step.
+  // After any other error they are not, so the peers are told, and no later step runs.
+  void run(User& user, c10::function_ref<void()> step);
+  // Whether this thread is inside `run`, so that a collective is ours and not the model's.
+  static bool is_used_by_this_thread();
+
+  // Notes the thread that runs the training loop of this group's wrappers.
+  void note_training_thread() { training_thread_ = std::this_thread::get_id(); }
+
+  // Gives a wrapper its number. Every rank calls this for its wrappers in the same order.
+  int add_wrapper();
+  int wrapper_count() const { return wrapper_count_; }
+
+  // These tell the neighbours what they could otherwise only learn from the timeout.
+  void announce_dropped(int wrapper);
+  void announce_failure(uint32_t collectives);
+  // Throws if a neighbour has dropped this wrapper.
+  void check_not_dropped(int wrapper) const;
+  // Throws if a neighbour's backward has raised before it had issued this many of the model's own
+  // collectives. This rank's backward began when the channel had seen `first_exchange` exchanges.
+  void check_no_failure_before(uint32_t collectives, int64_t first_exchange);
+
+  // Guards this object and the reducers that use it. Nobody may wait for it with the GIL held.
+  std::recursive_mutex mutex;
+  const Ranks ranks;
+  // These come from the latest round on the group, and are the same on every rank.
+  bool has_several_wrappers = false;  // On some rank.
+  // Whether a rank may wait for a turn in the middle of backward. If the ranks have no shared count
+  // of the model's communication, a peer may be blocked in that, and waiting for this rank.
+  bool allows_turns_in_backward = false;
+
+ private:
+  void still_waiting(double seconds, int peer) override;
+  void check_same_group_as_previous_rank();
+  Fault explain(const GroupError& error);
+  void break_down(const std::string& reason) noexcept;
+
+  std::unique_ptr<Channel> channel_;
+  SocketChannel* sockets_ = nullptr;  // The channel, if it is one.
+  User* user_ = nullptr;
+  std::atomic<std::thread::id> training_thread_ = std::this_thread::get_id();
+  int wrapper_count_ = 0;
+  std::optional<std::string> breakdown_;
+};
+
+}  // namespace flexreduce

@@ -1,0 +1,54 @@
+#pragma once
+
+namespace flexreduce {
+
+// Why a round keeps buckets that are ready until the end of backward.
+enum class HoldReason {
+  kNone,
+  // All ranks have these alike.
+  kFirstRound,
+  kOtherCommunication,
+  kCommHook,
+  kPythonGroup,
+  kOtherWrapper,
+  // One rank may have these alone.
+  kNewFunction,
+  kInnerBackward,
+  kNoBackward,
+};
+
+// Whether a round may start with this reason before the close, and then launch a bucket that is
+// due.
+constexpr bool allows_launching(HoldReason reason) {
+  return reason == HoldReason::kNone || reason == HoldReason::kNewFunction;
+}
+
+// As `Stats.overlap_off` shows it.
+constexpr const char* describe(HoldReason reason) {
+  switch (reason) {
+    case HoldReason::kNone:
+      break;
+    case HoldReason::kFirstRound:
+      return "the first round looks for other collectives";
+    case HoldReason::kOtherCommunication:
+      return "backward has other collectives or sends that not all ranks take part in "
+             "(static_graph=True overlaps them, as long as all ranks run the same graph)";
+    case HoldReason::kCommHook:
+      return "other collectives run during backward, and there is a comm hook (static_graph=True "
+             "overlaps them, as long as all ranks run the same graph)";
+    case HoldReason::kPythonGroup:
+      return "the collectives of a process group that is written in Python cannot be seen "
+             "(static_graph=True overlaps anyway)";
+    case HoldReason::kOtherWrapper:
+      return "another wrapper in the same backward went first";
+    case HoldReason::kNewFunction:
+      return "a custom autograd Function ran for the first time";
+    case HoldReason::kInnerBackward:
+      return "the wrapper was first reached in an inner backward";
+    case HoldReason::kNoBackward:
+      return "the round was run by sync_gradients(), or for a rank that had joined";
+  }
+  return nullptr;
+}
+
+}  // namespace flexreduce

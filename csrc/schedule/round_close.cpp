@@ -1,0 +1,145 @@
+// The close of a round: the last buckets, the close message, errors and the repair.
+#include "schedule/round.h"
+
+namespace flexreduce {
+namespace {
+
+uint32_t hash_of(const std::vector<int>& arrivals) {
+  uint32_t hash = 2166136261;
+  for (int parameter : arrivals) hash = (hash ^ static_cast<uint32_t>(parameter)) * 16777619;
+  return hash;
+}
+
+}  // namespace
+
+Outcome Round::close(uint16_t flags, const std::optional<Fault>& failure) {
+  handle(RoundEvent::kClose);
+  const size_t parameters = schedule_.items().size();
+  const int first_bucket_at_close = next_bucket_;
+  Outcome outcome;
+  Summary& mine = outcome.mine;
+  Summary& merged = outcome.merged;
+  mine = begin_summary(flags, failure.has_value());
+  agreed_plan();
+
+  // After a failure, the peers may be in one of the model's own collectives, and a bucket would be
+  // paired with that. Where it can, a rank that has failed launches only when it has heard from all
+  // of them. A comm hook may keep them waiting for its bucket, so there all compare counts first.
+  const Policy& policy = schedule_.policy();
+  if (policy.is_fixed && schedule_.reason_to_hold() != HoldReason::kNone) {
+    const Bytes counts = channel_->exchange(Topic::kClose, mine.encode(parameters));
+    check_collectives_match(mine, Summary::decode(counts, parameters));
+  }
+  const bool launches_last = failure && policy.never_blocks_host && channel_->is_apart_from_group();
+  if (!launches_last) launch_until(bucket_count());
+
+  std::optional<Fault> error = failure;
+  const std::optional<std::string> refusal = mover_.summarise(mine);
+  if (refusal && !error) error.emplace(Fault::kRefused, *refusal);
+  mine.set_if(Summary::kError, error.has_value());
+  mine.set_if(Summary::kReorder, !error && schedule_.observe_arrivals(last_arrivals()));
+  mine.set_if(Summary::kRemovedParameters, schedule_.has_news_of(mover_.removed()));
+
+  channel_->start(Topic::kClose, mine.encode(parameters));
+  if (!launches_last) mover_.do_own_share();
+  merged = Summary::decode(channel_->finish(), parameters);
+  check_collectives_match(mine, merged);
+  if (launches_last) {
+    launch_until(bucket_count());
+    mover_.do_own_share();
+  }
+  mover_.publish(failure || kind_ == RoundKind::kJoined ? Bits() : merged.sent);
+  // A retry should not meet the same collective unprepared, so a failed round teaches this too.
+  schedule_.learn_collectives(merged);
+  raise_any_error(merged, error);
+  count_traffic(outcome, first_bucket_at_close);
+  repair_and_learn(outcome);
+  return outcome;
+}
+
+Summary Round::begin_summary(uint16_t flags, bool has_failed) const {
+  Summary summary;
+  summary.flags = flags;
+  summary.set_if(Summary::kBackward, kind_ == RoundKind::kBackward);
+  summary.set_if(Summary::kRepeat, kind_ == RoundKind::kRepeat);
+  // A rank that learns of its round only in an inner backward cannot launch by the count.
+  const bool missed_collectives = hold_reason_ == HoldReason::kInnerBackward && collectives_ > 0;
+  summary.set_if(Summary::kOtherCommunication, other_communications_ > 0 || missed_collectives);
+  summary.least_graph_hash = summary.greatest_graph_hash = hash_of(arrivals_);
+  summary.collectives = collectives_;
+  if (has_failed) summary.collectives_before_failure = collectives_;
+  if (collectives_ > 0) summary.ready_at.resize(bucket_count());
+  for (size_t parameter = 0; parameter < ready_at_.size(); ++parameter) {
+    const int bucket = schedule_.layout().bucket_of(static_cast<int>(parameter));
+    if (bucket < 0) continue;
+    summary.ready_at[bucket] = std::max(summary.ready_at[bucket], ready_at_[parameter]);
+  }
+  return summary;
+}
+
+void Round::check_collectives_match(const Summary& mine, const Summary& merged) const {
+  if (merged.collectives_before_failure >= merged.collectives) return;
+  std::optional<Bytes> name;
+  if (mine.collectives_before_failure < merged.collectives) name = channel_->ranks.my_name();
+  throw Fault::collective_left_unmatched(*channel_->from_lowest_rank(name));
+}
+
+std::vector<int> Round::last_arrivals() const {
+  std::vector<int> last;
+  std::vector<bool> seen(schedule_.items().size());
+  for (auto parameter = arrivals_.rbegin(); parameter != arrivals_.rend(); ++parameter) {
+    if (!seen[*parameter]) last.push_back(*parameter);
+    seen[*parameter] = true;
+  }
+  return {last.rbegin(), last.rend()};
+}
+
+void Round::raise_any_error(const Summary& merged, const std::optional<Fault>& error) {
+  if (merged.has(Summary::kError)) throw *channel_->fault_of_lowest_rank(error);
+  if (merged.has(Summary::kBackward) && merged.has(Summary::kRepeat)) {
+    std::optional<Bytes> name;
+    if (kind_ == RoundKind::kRepeat) name = channel_->ranks.my_name();
+    throw Fault(Fault::kRefused,
+                *channel_->from_lowest_rank(name) +
+                    " ran a second backward through one forward, while other ranks had gone on to "
+                    "a new forward. A repeated backward synchronises too, so put one that only "
+                    "some ranks run under no_sync(), then call sync_gradients() on all");
+  }
+}
+
+void Round::count_traffic(Outcome& outcome, int first_bucket_at_close) const {
+  const Layout& layout = schedule_.layout();
+  outcome.slotted = layout.slotted();
+  outcome.travelled = schedule_.policy().skips_missing ? outcome.merged.sent : *plan_;
+  outcome.marks = arrivals_;
+  const auto travelled = [&outcome](int parameter) { return outcome.travelled[parameter]; };
+  for (int bucket = 0; bucket < bucket_count(); ++bucket) {
+    const std::vector<int>& parameters = layout.buckets()[bucket].parameters;
+    if (std::none_of(parameters.begin(), parameters.end(), travelled)) continue;
+    ++outcome.buckets;
+    outcome.early_buckets += bucket < first_bucket_at_close;
+  }
+}
+
+void Round::repair_and_learn(Outcome& outcome) {
+  Summary& mine = outcome.mine;
+  Summary& merged = outcome.merged;
+  if (merged.has(Summary::kNewParameters)) {
+    schedule_.set_items(mover_.agree_on_new_parameters());
+    const size_t parameters = schedule_.items().size();
+    mover_.summarise(mine);
+    merged =
+        Summary::decode(channel_->exchange(Topic::kClose, mine.encode(parameters)), parameters);
+  }
+
+  // Where some rank's gradient is dense, the sparse ones join it.
+  const Bits dense = merged.sent | merged.leftover;
+  outcome.repaired = merged.leftover | (merged.sparse & dense);
+  if (outcome.repaired.any() || merged.sparse.any()) {
+    mover_.repair(outcome.repaired, merged.sparse - dense, divisor_);
+  }
+  if (merged.has(Summary::kRemovedParameters)) schedule_.drop_slots(mover_.removed(), *channel_);
+  schedule_.learn(merged, dense, mine.has(Summary::kReorder), *channel_);
+}
+
+}  // namespace flexreduce

@@ -1,0 +1,182 @@
+"""FlexDDP inside torch's `Join`, for ranks whose inputs run out at different times.
+
+torch has a rank that has joined guess from each forward what the others will do. Here they tell it
+over the host channel, so it also follows repeated and failed backwards and `sync_gradients()`.
+
+Other joinables, such as ZeroRedundancyOptimizer, still count on torch's loop. With one of those,
+the work is cut into torch's *iterations*: one begins with a forward, and for each of our wrappers
+it ends with a round that succeeds, or with a forward that will have none.
+"""
+
+import functools
+from collections import Counter
+from types import SimpleNamespace
+from typing import Any, cast
+
+import torch
+from torch.distributed.algorithms.join import Join, Joinable, JoinHook, _JoinConfig
+
+from flexreduce._build import load
+
+
+class FlexJoinHook(JoinHook):
+    def __init__(self, ddp: Any, divide_by_initial_world_size: bool) -> None:
+        _watch_blocks()
+        self.ddp = ddp
+        self.divides_by_active_ranks = not divide_by_initial_world_size
+        ddp._divide_by_initial_world_size = divide_by_initial_world_size
+        ddp.logger._set_uneven_input_join()
+
+    def main_hook(self) -> None:
+        self.ddp.reducer.join_block.serve_iteration(self.ddp)
+
+    def post_hook(self, is_last_joiner: bool) -> None:
+        self.ddp._sync_final_model(
+            is_last_joiner and not self.ddp.reducer.join_block.missed_a_round
+        )
+
+
+class JoinBlock:
+    """One `with Join(...)` on one rank. A wrapper's reducer has it only while the block runs."""
+
+    def __init__(self, join: Join, hooks: list[FlexJoinHook]) -> None:
+        self.missed_a_round = False
+        self._join = join
+        self._wrappers = [hook.ddp for hook in hooks]
+        self._throws = join._throw_on_early_termination
+        self._has_other_joinables = len(hooks) < len(join._joinables)
+        self._in_iteration: set[Any] = set()  # The wrappers that have had their forward.
+        # For those whose part is not over: their count of rounds, once a round has been promised.
+        self._unfinished: dict[Any, int | None] = {}
+        self._served: Counter[int] = Counter()  # Parts that are over, by the wrapper's number.
+        for hook in hooks:
+            # DDP's own forward is not to notify the Join, so none of ours counts as the first.
+            hook.ddp._join_config = _JoinConfig(True, self._throws, is_first_joinable=False)
+            hook.ddp.reducer.join_block = self
+            rules = load().JoinRules(hook.divides_by_active_ranks, self._has_other_joinables)
+            hook.ddp.reducer.core.set_join_rules(rules)
+
+    def end(self) -> None:
+        for wrapper in self._wrappers:
+            wrapper._join_config = _JoinConfig.construct_disabled_join_config()
+            wrapper.reducer.join_block = None
+            wrapper.reducer.core.set_join_rules(None)
+
+    # On a rank that is active.
+
+    def before_forward(self, wrapper: Any) -> None:
+        if not self._counts_iterations():
+            return
+        # To throw in time, every forward of the first joinable must ask who has joined.
+        is_first = wrapper is self._join._joinables[0]
+        if is_first if self._throws else self._begins_iteration(wrapper):
+            self._begin_iteration()
+        self._begin_part(wrapper)
+
+    def after_forward(self, wrapper: Any, synchronises: bool) -> None:
+        if not self._counts_iterations() or self._unfinished[wrapper] is not None:
+            return
+        if synchronises:
+            self._unfinished[wrapper] = wrapper.reducer.rounds()
+        elif not self._throws:
+            del self._unfinished[wrapper]
+            wrapper.reducer.core.announce_no_round()
+
+    def before_round_by_hand(self, wrapper: Any) -> None:
+        """Stands in for the forward, if this rank has skipped that too."""
+        if not self._counts_iterations():
+            return
+        if self._begins_iteration(wrapper):
+            self._begin_iteration()
+        self._begin_part(wrapper)
+        self.after_forward(wrapper, synchronises=True)
+
+    def _counts_iterations(self) -> bool:
+        is_in_backward = torch._C._current_graph_task_id() != -1
+        return (self._throws or self._has_other_joinables) and not is_in_backward
+
+    def _is_unfinished(self, wrapper: Any) -> bool:
+        return self._unfinished.get(wrapper, -1) in (None, wrapper.reducer.rounds())
+
+    def _begins_iteration(self, wrapper: Any) -> bool:
+        is_again = wrapper in self._in_iteration and not self._is_unfinished(wrapper)
+        return is_again or not self._in_iteration
+
+    def _begin_iteration(self) -> None:
+        self._in_iteration.clear()
+        first = self._join._joinables[0]
+        if first in self._wrappers:
+            notifier = SimpleNamespace(
+                _join_config=_JoinConfig(True, self._throws, is_first_joinable=True),
+                join_device=first.join_device,
+                join_process_group=first.join_process_group,
+            )
+            Join.notify_join_context(cast(Joinable, notifier))
+
+    def _begin_part(self, wrapper: Any) -> None:
+        self._in_iteration.add(wrapper)
+        if not self._is_unfinished(wrapper):
+            self._unfinished[wrapper] = None
+
+    # On a rank that has joined.
+
+    def serve_before_exit(self) -> None:
+        """Leaves the ranks at the start of an iteration, where torch's loop expects them."""
+        if self._throws:
+            return
+        if not self._has_other_joinables:
+            while self._serve():
+                pass
+            return
+        hooks = self._join._join_hooks
+        for at, hook in enumerate(hooks):
+            if isinstance(hook, FlexJoinHook) and self._is_unfinished(hook.ddp):
+                for remaining in hooks[at:]:
+                    remaining.main_hook()
+                return
+
+    def serve_iteration(self, wrapper: Any) -> None:
+        while not self._served[wrapper.reducer.core.number]:
+            if not self._serve():
+                return
+        self._served[wrapper.reducer.core.number] -= 1
+
+    def _serve(self) -> bool:
+        """Takes part in the active ranks' next step. Returns False if there are none."""
+        for wrapper in self._wrappers:
+            wrapper.reducer.follow_module()
+        extension = load()
+        step, number = extension.serve_active_ranks([each.reducer.core for each in self._wrappers])
+        if step in (extension.Step.ROUND, extension.Step.NO_ROUND):
+            self._served[number] += 1
+        if step == extension.Step.ROUND:
+            self.missed_a_round = True
+            for wrapper in self._wrappers:
+                wrapper.require_forward_param_sync |= wrapper.reducer.core.are_buffers_due
+        return bool(step != extension.Step.ALL_JOINED)
+
+
+@functools.cache
+def _watch_blocks() -> None:
+    """Join tells its joinables neither of a block's start, nor of an end by an exception."""
+    enter, exit_ = Join.__enter__, Join.__exit__
+
+    def enter_block(join: Join) -> Any:
+        hooks = [hook for hook in join._join_hooks if isinstance(hook, FlexJoinHook)]
+        if hooks and join._enable:
+            vars(join)["_flex_block"] = JoinBlock(join, hooks)
+        return enter(join)
+
+    def exit_block(join: Join, kind: type[BaseException] | None, *details: Any) -> Any:
+        block = vars(join).pop("_flex_block", None)
+        if block is None:
+            return exit_(join, kind, *details)
+        try:
+            if kind is None:
+                block.serve_before_exit()
+            return exit_(join, kind, *details)
+        finally:
+            block.end()
+
+    Join.__enter__ = enter_block  # type: ignore[method-assign]
+    Join.__exit__ = exit_block  # type: ignore[method-assign]

@@ -1,0 +1,142 @@
+"""No cost outlasts its cause."""
+
+import gc
+import os
+import threading
+import time
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from combinations.steps import (
+    PATIENCE,
+    WIDTH,
+    Rank,
+    Stack,
+    Step,
+    batch,
+    in_backward,
+    inserted,
+    is_wrapper,
+    plain,
+    require_exact,
+    scenario,
+    train,
+)
+
+
+def require_overlap(rank: Rank, model: Any, step: Step = plain) -> None:
+    for _ in range(PATIENCE):
+        model.zero_grad()
+        step(model, rank.index)
+    train(rank, model, step)
+    stats = model.stats()
+    assert stats.overlap_off is None, f"overlap is still off: {stats.overlap_off}"
+    assert stats.last.buckets_launched_early > 0, "no bucket left during backward"
+
+
+def meanwhile(model: Any, index: int, job: Callable[[], Any]) -> None:
+    """A plain step, halfway through whose backward another thread happens to run `job`."""
+
+    def let_it_run(_: Tensor) -> None:
+        if is_wrapper(model):
+            thread = threading.Thread(target=job)
+            thread.start()
+            thread.join()
+
+    model(batch(index), inserted(in_backward(let_it_run), 3)).square().sum().backward()
+
+
+@scenario()
+def test_overlap_survives_a_background_collective(rank: Rank) -> None:
+    """A metrics thread uses its own group once during a backward: overlap stays, or comes back."""
+    model, metrics = rank.wrap(Stack()), dist.new_group()
+    for _ in range(3):
+        train(rank, model)
+    job = partial(dist.all_reduce, torch.ones(1), group=metrics)
+    train(rank, model, partial(meanwhile, job=job))
+    require_overlap(rank, model)
+
+
+@scenario()
+def test_overlap_without_the_host_channel(rank: Rank) -> None:
+    """The host channel cannot connect, so messages use the group: a plain model still overlaps."""
+    os.environ["GLOO_SOCKET_IFNAME"] = "missing0"  # The group itself is connected by now.
+    require_overlap(rank, rank.wrap(Stack()))
+
+
+@scenario()
+def test_removed_layer_is_freed(rank: Rank) -> None:
+    """Every rank drops a layer after wrapping: its memory and its place in the buckets go too."""
+    model = rank.wrap(Stack())
+    train(rank, model)
+    weight = StorageWeakRef(model.module.layers[2].weight.untyped_storage())
+    model.module.layers[2] = nn.Identity()
+    for _ in range(PATIENCE):
+        plain(model, rank.index)
+    train(rank, model)
+    gc.collect()
+    assert weight.expired(), "the removed layer's weight is still in memory"
+    skipped = model.stats().last.bytes_skipped
+    assert skipped == 0, f"the buckets still hold {skipped} bytes that nobody uses"
+
+
+def quickest(action: Callable[[], Any]) -> float:
+    """The least CPU time of many calls, which other processes hardly affect."""
+    times = []
+    for _ in range(200):
+        start = time.thread_time()
+        action()
+        times.append(time.thread_time() - start)
+    return min(times)
+
+
+@scenario(world=1)
+def test_forward_cost_ignores_live_outputs(rank: Rank) -> str:
+    """A rollout keeps 20,000 outputs for one loss: a forward costs about what it did at first."""
+    model, x, kept = rank.wrap(nn.Linear(WIDTH, WIDTH)), batch(0), []
+    train(rank, model)
+    first = quickest(lambda: kept.append(model(x)))
+    kept += [model(x) for _ in range(20_000)]
+    ratio = quickest(lambda: kept.append(model(x))) / first
+    assert ratio < 3, f"a forward has become {ratio:.0f} times slower"
+    return f"{ratio:.1f} times the first cost"
+
+
+class Scalars(nn.Module):
+    def __init__(self, count: int) -> None:
+        super().__init__()
+        self.values = nn.ParameterList(torch.randn(4) for _ in range(count))
+
+    def forward(self, chosen: Iterable[int]) -> Tensor:
+        values = list(self.values)
+        return torch.stack([values[at] for at in chosen]).square().sum()
+
+
+def require_few_messages(rank: Rank, model: Any, step: Step) -> str:
+    """Counts one step's collectives, sends and receives, as the profiler shows them."""
+    model.zero_grad()
+    with torch.autograd.profiler.profile() as profile:
+        step(model, rank.index)
+    require_exact(model, step, range(rank.world))
+    count = sum(event.name.startswith("gloo:") for event in profile.function_events)
+    assert count <= 50, f"{count} messages in one round, for gradients that fit in one bucket"
+    return f"{count} messages"
+
+
+@scenario()
+def test_scattered_tiny_gradients_travel_together(rank: Rank) -> str:
+    """Two ranks use alternate ones of 1,000 tiny parameters: exact, in a few messages."""
+
+    def step(model: Any, index: int) -> None:
+        model(range(index, 1000, 2)).backward()
+
+    model = rank.wrap(Scalars(1000), bucket_cap_mb=None)
+    train(rank, model, lambda model, _: model(range(1000)).backward())
+    train(rank, model, step)
+    return require_few_messages(rank, model, step)

@@ -1,0 +1,201 @@
+"""Runs a drawn job in real ranks, and compares it with a replay that never sees a wrapper.
+
+For a long run: PYTHONPATH=src:tests python -m jobs.check FIRST_SEED COUNT
+"""
+
+import copy
+import os
+import sys
+import warnings
+from collections import Counter
+from contextlib import nullcontext, suppress
+from functools import partial
+from itertools import chain
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.distributed.algorithms.join import Join
+
+from flexreduce import FlexDDP, SyncError
+from jobs.draw import draw_job
+from jobs.program import Program, Stack
+from support.cases import WIDTH
+from support.joinable import StepCounter
+from support.ranks import run_ranks
+
+
+class JobLost(Exception):
+    pass
+
+
+def build(job):
+    torch.manual_seed(0)
+    stacks = [Stack(each in job.with_buffers) for each in range(job.wrappers)]
+    freeze(stacks, job.frozen_at_first)
+    return stacks
+
+
+def freeze(stacks, frozen):
+    for wrapper, stack in enumerate(stacks):
+        for at, layer in enumerate(stack.layers):
+            layer.requires_grad_((wrapper, at) not in frozen)
+
+
+def gradients(models, step):
+    parameters = [p for wrapper in step.wrappers for p in models[wrapper].parameters()]
+    return [None if p.grad is None else p.grad.numpy().copy() for p in parameters]
+
+
+def zero_grad(models, step, previous):
+    """Only a step that cannot raise leaves gradients that the replay knows."""
+    keeps = step.keeps_gradients and previous is not None and previous.ending == "exact"
+    for model in models:
+        model.zero_grad(set_to_none=not keeps)
+
+
+def replay(job):
+    """By phase and step, the gradients after each round."""
+    replicas, expected = [build(job) for _ in range(job.world)], {}
+    for at, phase in enumerate(job.phases):
+        for stacks in replicas:
+            freeze(stacks, phase.frozen)
+        for number, step in enumerate(phase.steps):
+            if not step.ending.startswith("exact"):
+                continue
+            active = [replicas[rank] for rank in step.work]
+            for stacks in active:
+                zero_grad(stacks, step, phase.steps[number - 1] if number else None)
+            programs = [Program(replicas[rank], step, rank, job.world).run() for rank in step.work]
+            divisor = len(active) if phase.join == "active" else job.world
+            for _ in zip(*programs, strict=True):
+                for wrapper in step.wrappers:
+                    average([stacks[wrapper] for stacks in active], divisor)
+                expected.setdefault((at, number), []).append(gradients(active[0], step))
+    return expected
+
+
+def average(stacks, divisor):
+    for copies in zip(*(stack.parameters() for stack in stacks), strict=True):
+        if held := [each.grad for each in copies if each.grad is not None]:
+            for each in copies:
+                each.grad = sum(held) / divisor
+
+
+def register_hooks(job, models):
+    for wrapper in job.with_hook:
+        models[wrapper].register_comm_hook(None, allreduce_hook)
+
+
+def check_buffers(models):
+    """After a plain step, the next forward must bring rank 0's."""
+    for model in models:
+        model(torch.randn(4, WIDTH, requires_grad=True) + dist.get_rank(), []).sum().backward()
+        theirs = [buffer.clone() for buffer in model.buffers()]
+        for buffer in theirs:
+            dist.broadcast(buffer, 0)
+        with torch.no_grad():
+            model.eval()(torch.ones(4, WIDTH), [])
+        assert all(map(torch.equal, model.train().buffers(), theirs))
+
+
+def run_phase(job, phase, models, rank, results):
+    counter = StepCounter() if phase.has_other_joinable else None
+    joinables = [*models, counter] if counter else models
+    by_initial = phase.join == "initial"
+    with Join(joinables, divide_by_initial_world_size=by_initial) if phase.join else nullcontext():
+        for number, step in enumerate(phase.steps):
+            if rank not in step.work:
+                break
+            zero_grad(models, step, phase.steps[number - 1] if number else None)
+            try:
+                rounds = Program(models, step, rank, job.world).run()
+                results.append([gradients(models, step) for _ in rounds])
+                if counter:
+                    counter.step()
+            except (SyncError, torch.OutOfMemoryError) as error:
+                results.append(f"{type(error).__name__}: {error}")
+                if step.ending == "lost":
+                    raise JobLost from None
+
+
+def train(job, rank, world):
+    """By phase and step, the gradients after each round, or the error."""
+    torch.set_default_dtype(torch.float64)
+    warnings.filterwarnings("error", "flexreduce: ")
+    warnings.filterwarnings("ignore", "flexreduce could not connect")
+    os.environ["FLEXREDUCE_SHM"] = str(int(job.uses_shared_memory))
+    if not job.has_sockets:
+        os.environ["GLOO_SOCKET_IFNAME"] = "absent0"
+    models, results = [FlexDDP(stack, **job.options) for stack in build(job)], []
+    register_hooks(job, models)
+    with suppress(JobLost):
+        for phase in job.phases:
+            if phase.begins_with_copy:
+                models = copy.deepcopy(models)
+                register_hooks(job, models)
+            freeze([model.module for model in models], phase.frozen)
+            results.append([])
+            run_phase(job, phase, models, rank, results[-1])
+        check_buffers(models)
+    return results, replay(job) if rank == 0 else None
+
+
+def check_step(step, got, expected):
+    """`got` is by active rank. Returns how the step ended."""
+    errors = {rank: result for rank, result in got.items() if isinstance(result, str)}
+    if not errors:
+        assert step.ending.startswith("exact"), "no rank raised"
+        first = next(iter(got.values()))
+        for result in got.values():
+            rounds = chain(*result), chain(*first), chain(*expected)
+            for own, first_ranks, mean in zip(*rounds, strict=True):
+                assert (own is None) == (mean is None), "a gradient is wrongly None, or wrongly not"
+                assert own is None or np.array_equal(own, first_ranks), "the ranks' bits differ"
+                assert own is None or np.allclose(own, mean, 1e-9, 1e-9), "it is not the mean"
+        return "exact"
+    wanted = {
+        "exact": ("no error",),
+        "exact or refused": ("SyncError", "after its bucket had gone to the comm hook"),
+        "refused": ("SyncError", "in the same order"),
+        "failed": ("PeerBackwardError", f"backward raised on rank {step.culprit}"),
+        "lost": ("RankLostError", f"backward raised on rank {step.culprit}"),
+    }[step.ending]
+    for rank in got:
+        words = ("OutOfMemoryError: scripted",) if rank == step.culprit else wanted
+        assert all(word in errors.get(rank, "") for word in words), f"rank {rank}: {errors}"
+    return step.ending.split()[-1]
+
+
+def check_job(seed):
+    """Returns how many of its steps ended in each way."""
+    job, endings = draw_job(seed), Counter()
+    results, (expected, *_) = zip(
+        *run_ranks(partial(train, job), job.world, timeout=20, deadline=60), strict=True
+    )
+    for at, phase in enumerate(job.phases):
+        for number, step in enumerate(phase.steps):
+            got = {rank: results[rank][at][number] for rank in step.work}
+            try:
+                endings[check_step(step, got, expected.get((at, number)))] += 1
+            except AssertionError as error:
+                raise AssertionError(f"phase {at}, step {number}: {error}\n{step}") from None
+            if step.ending == "lost":
+                return endings
+    return endings
+
+
+if __name__ == "__main__":
+    import conftest  # noqa: F401  It loads, before any fork, what every rank needs.
+
+    first_seed, count = map(int, sys.argv[1:])
+    total = Counter()
+    for seed in range(first_seed, first_seed + count):
+        try:
+            total += check_job(seed) + Counter(["jobs passed"])
+        except AssertionError as error:
+            total["JOBS FAILED"] += 1
+            print(f"seed {seed}: {error}", flush=True)
+    print(dict(total))
+    sys.exit(total["JOBS FAILED"] > 0)

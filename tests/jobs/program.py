@@ -1,0 +1,119 @@
+"""One rank's part in a step of a drawn job. The same code runs on wrappers and on bare modules."""
+
+from contextlib import ExitStack, suppress
+from functools import partial
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from flexreduce import FlexDDP
+from jobs.draw import DEPTH
+from support import cases
+
+
+class Stack(nn.Module):
+    def __init__(self, has_buffers):
+        super().__init__()
+        self.norm = nn.BatchNorm1d(cases.WIDTH, affine=False) if has_buffers else nn.Identity()
+        self.layers = nn.ModuleList(cases.block() for _ in range(DEPTH))
+
+    def forward(self, x, stages):
+        x = self.norm(x)
+        for stage in stages:
+            x = stage(self, x)
+        return x * 2
+
+
+def _with_hook(x, hook):
+    x = x.clone()
+    if x.requires_grad:
+        x.register_hook(hook)
+    return x
+
+
+class _EditGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, edit):
+        ctx.edit = edit
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return ctx.edit(grad), None
+
+
+def _fail(_):
+    raise torch.OutOfMemoryError("scripted")
+
+
+class Program:
+    def __init__(self, models, step, rank, world):
+        self.models, self.step, self.work = models, step, step.work[rank]
+        self.rank, self.world = rank, world
+        self.is_wrapped = isinstance(models[0], FlexDDP)
+        self.dice = torch.Generator().manual_seed(step.seed + rank)
+        self.collectives = 0
+
+    def scale_by_all(self, grad):
+        """Each has a size of its own, so that one which met the wrong partner would show."""
+        self.collectives += 1
+        total = torch.full((self.collectives,), self.rank + 1.0)
+        if self.is_wrapped:
+            dist.all_reduce(total)
+        else:
+            total.fill_(sum(range(1, self.world + 1)))
+        return grad * total.mean() / self.world
+
+    def run_stage(self, stage, stack, x):
+        if stage == "collective in hook":
+            return _with_hook(x, self.scale_by_all)
+        if stage == "collective in function":
+            return _EditGradient.apply(x, self.scale_by_all)
+        if stage == "failure":
+            return _with_hook(x, _fail)
+        if stage == "inner backward":
+            return _with_hook(x, torch.enable_grad()(lambda g: stack.layers[0](g).sum().backward()))
+        layer, runner = stage
+        # A checkpoint would warn that it has nothing to do.
+        runner = runner if x.requires_grad and torch.is_grad_enabled() else "direct"
+        return x + getattr(cases, runner)(stack.layers[layer], x)
+
+    def loss(self, has_actions=True):
+        x = torch.randn(4, cases.WIDTH, generator=self.dice).requires_grad_()
+        for each in self.work.passes:
+            stages = [s for s in each.stages if has_actions or not isinstance(s, str)]
+            model = partial(
+                self.models[each.wrapper], stages=[partial(self.run_stage, s) for s in stages]
+            )
+            x = cases.reentrant(model, x) if each.is_checkpointed and has_actions else model(x)
+        return x.tanh().square().sum()
+
+    def backward(self, loss):
+        if self.work.skips == "failed backward":
+            with suppress(torch.OutOfMemoryError):
+                _with_hook(loss, _fail).backward()
+        elif self.work.skips is None and self.work.from_hook:
+            other = loss.detach().requires_grad_() * 1
+            other.grad_fn.register_hook(lambda *_: loss.backward(retain_graph=True))
+            other.backward()
+        elif self.work.skips is None:
+            loss.backward(retain_graph=True)
+        for wrapper in self.work.by_hand if self.is_wrapped else ():
+            self.models[wrapper].sync_gradients()
+
+    def run(self):
+        """Yields whenever the gradients of the step's wrappers are to be the mean."""
+        for _ in range(self.work.local_steps):
+            with ExitStack() as stack:
+                for model in self.models if self.is_wrapped else ():
+                    stack.enter_context(model.no_sync())
+                self.loss(has_actions=False).backward()
+        forwards = 2 if self.step.backwards == "two forwards first" else 1
+        losses = [None if self.work.skips == "forward" else self.loss() for _ in range(forwards)]
+        if self.work.extra_forward:
+            with torch.no_grad():
+                self.loss(has_actions=False)
+        for loss in losses * (2 if self.step.backwards == "repeated" else 1):
+            self.backward(loss)
+            yield

@@ -1,0 +1,29 @@
+"""Seeded whole jobs, in which Join, failures, several wrappers and the rest meet at random."""
+
+from collections import Counter
+
+import pytest
+
+from jobs import check, draw
+
+SEEDS_PER_TEST = 10
+
+
+@pytest.mark.parametrize("first_seed", range(0, 60, SEEDS_PER_TEST))
+def test_every_step_is_exact_or_raises_as_documented(first_seed):
+    seeds = range(first_seed, first_seed + SEEDS_PER_TEST)
+    endings = sum(map(check.check_job, seeds), Counter())
+    assert endings["exact"] > endings["failed"] > 0
+
+
+def test_the_sample_has_every_ending():
+    phases = [phase for seed in range(60) for phase in draw.draw_job(seed).phases]
+    endings = {step.ending for phase in phases for step in phase.steps}
+    assert endings == {"exact", "exact or refused", "refused", "failed", "lost"}
+
+
+def test_a_wrong_divisor_is_noticed(monkeypatch):
+    average = check.average
+    monkeypatch.setattr(check, "average", lambda stacks, divisor: average(stacks, divisor + 1))
+    with pytest.raises(AssertionError, match="not the mean"):
+        check.check_job(0)
