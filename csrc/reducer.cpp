@@ -221,6 +221,7 @@ void Reducer::discard_round() {
 
 void Reducer::end_round() {
   open_.reset();
+  registry_.clear_gradients_of_freed();
   if (allocates_lazily()) buffers_.release();
 }
 

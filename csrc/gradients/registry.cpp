@@ -66,6 +66,12 @@ void Registry::update(const NamedTensors& parameters) {
   }
 }
 
+void Registry::clear_gradients_of_freed() {
+  for (int id : removed_ids_) {
+    if (all_[id].presence == Parameter::kFreed) all_[id].grad().reset();
+  }
+}
+
 void Registry::check_signatures() {
   for (size_t index = 0; index < indexed_.size(); ++index) {
     prefetch(index);

@@ -23,6 +23,8 @@ class Registry {
   // Matches by object, then by name. One that is missing stays, since it may still be in a graph.
   void update(const NamedTensors& parameters);
   const std::vector<int>& removed_ids() const { return removed_ids_; }
+  // Other ranks may still train such a parameter, and no `zero_grad` reaches its placeholder.
+  void clear_gradients_of_freed();
   void check_signatures();
 
   bool has_new_parameters() const;

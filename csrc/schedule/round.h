@@ -95,7 +95,7 @@ class Round {
   std::vector<int> last_arrivals() const;
   void count_traffic(Outcome& outcome, int first_bucket_at_close) const;
   void raise_any_error(const Summary& merged, const std::optional<Fault>& error);
-  void repair_and_learn(Outcome& outcome);
+  void repair_and_learn(Outcome& outcome, const Bits& removed);
 
   Schedule& schedule_;
   GradientMover& mover_;

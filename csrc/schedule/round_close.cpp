@@ -38,7 +38,8 @@ Outcome Round::close(uint16_t flags, const std::optional<Fault>& failure) {
   if (refusal && !error) error.emplace(Fault::kRefused, *refusal);
   mine.set_if(Summary::kError, error.has_value());
   mine.set_if(Summary::kReorder, !error && schedule_.observe_arrivals(last_arrivals()));
-  mine.set_if(Summary::kRemovedParameters, schedule_.has_news_of(mover_.removed()));
+  const Bits removed = mover_.removed();
+  mine.set_if(Summary::kRemovedParameters, schedule_.has_news_of(removed));
 
   channel_->start(Topic::kClose, mine.encode(parameters));
   if (!launches_last) mover_.do_own_share();
@@ -53,7 +54,7 @@ Outcome Round::close(uint16_t flags, const std::optional<Fault>& failure) {
   schedule_.learn_collectives(merged);
   raise_any_error(merged, error);
   count_traffic(outcome, first_bucket_at_close);
-  repair_and_learn(outcome);
+  repair_and_learn(outcome, removed);
   return outcome;
 }
 
@@ -121,7 +122,7 @@ void Round::count_traffic(Outcome& outcome, int first_bucket_at_close) const {
   }
 }
 
-void Round::repair_and_learn(Outcome& outcome) {
+void Round::repair_and_learn(Outcome& outcome, const Bits& removed) {
   Summary& mine = outcome.mine;
   Summary& merged = outcome.merged;
   if (merged.has(Summary::kNewParameters)) {
@@ -138,7 +139,7 @@ void Round::repair_and_learn(Outcome& outcome) {
   if (outcome.repaired.any() || merged.sparse.any()) {
     mover_.repair(outcome.repaired, merged.sparse - dense, divisor_);
   }
-  if (merged.has(Summary::kRemovedParameters)) schedule_.drop_slots(mover_.removed(), *channel_);
+  if (merged.has(Summary::kRemovedParameters)) schedule_.drop_slots(removed, *channel_);
   schedule_.learn(merged, dense, mine.has(Summary::kReorder), *channel_);
 }
 

@@ -7,11 +7,11 @@ namespace flexreduce {
 
 // Why this rank is in the round. It is given when the round opens.
 enum class RoundKind {
-  kBackward,  // The first backward since the last forward.
-  kRepeat,  // A further backward of a forward that has had one.
+  kBackward,        // The first backward since the last forward.
+  kRepeat,          // A further backward of a forward that has had one.
   kEitherBackward,  // Its forward is an older one, or is recomputed in it, so peers may see either.
-  kByHand,           // `sync_gradients()`.
-  kJoined,           // This rank has run out of inputs: it sends zeros and receives nothing.
+  kByHand,          // `sync_gradients()`.
+  kJoined,          // This rank has run out of inputs: it sends zeros and receives nothing.
 };
 
 enum class RoundState {

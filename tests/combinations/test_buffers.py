@@ -66,3 +66,21 @@ def test_buffers_after_join(rank: Rank) -> None:
             train(rank, model, plain, active)
     train(rank, model, partial(with_extra_forward, who=0))
     require_same_buffers(rank, model)
+
+
+@scenario()
+def test_buffers_are_kept_from_a_rank_that_is_in_backward(rank: Rank) -> None:
+    """One rank runs both forwards first, so the other's second forward finds it in backward."""
+
+    def step(model, index):
+        if index == 0:
+            for number in range(2):
+                model(batch(index, number)).square().sum().backward()
+            return
+        for loss in [model(batch(index, number)).square().sum() for number in range(2)]:
+            loss.backward()
+
+    model = rank.wrap(Stack(buffers=True))
+    for _ in range(3):
+        train(rank, model, step)
+    require_same_buffers(rank, model)

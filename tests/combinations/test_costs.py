@@ -140,3 +140,44 @@ def test_scattered_tiny_gradients_travel_together(rank: Rank) -> str:
     train(rank, model, lambda model, _: model(range(1000)).backward())
     train(rank, model, step)
     return require_few_messages(rank, model, step)
+
+
+@scenario()
+def test_a_removed_layer_that_the_user_keeps_gives_up_its_slots_and_can_return(rank: Rank) -> None:
+    model = rank.wrap(Stack())
+    train(rank, model)
+    layer = model.module.layers[2]
+    model.zero_grad()
+    model.module.layers[2] = nn.Identity()
+    for _ in range(2):
+        train(rank, model)
+    assert model.stats().last.bytes_skipped == 0
+    model.module.layers[2] = layer
+    for _ in range(2):
+        train(rank, model)
+    assert model.stats().last.bytes_repaired == 0
+
+
+@scenario()
+def test_a_layer_that_one_rank_has_removed_is_still_averaged(rank: Rank) -> None:
+    def step(model, index):
+        model(batch(index), (0, 1) if index else (0, 1, 2)).square().sum().backward()
+
+    model = rank.wrap(Stack())
+    train(rank, model, step)
+    if rank.index == 1:
+        model.module.layers[2] = nn.Identity()
+    for _ in range(5):
+        model.zero_grad()
+        step(model, rank.index)
+    assert model.stats().last.host_messages == 1
+    if rank.index == 0:
+        require_exact(model, step, range(rank.world))
+
+
+@scenario(world=1)
+def test_leaf_outputs_that_never_get_a_backward_are_freed(rank: Rank) -> None:
+    model, outputs = rank.wrap(Stack()), []
+    for _ in range(100):
+        outputs.append(StorageWeakRef(model(batch(0).requires_grad_(), ()).untyped_storage()))
+    assert sum(not output.expired() for output in outputs) <= 2

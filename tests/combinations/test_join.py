@@ -1,22 +1,32 @@
 """Join, with the features that torch's Join does not expect."""
 
+import contextlib
 from typing import Any
 
+import pytest
+import torch
 import torch.distributed as dist
+from torch.distributed.algorithms.join import Join
+from torch.nn.parallel.distributed import _BufferCommHookLocation
 
 from combinations.steps import (
     Rank,
     Stack,
     batch,
     gathered,
+    is_wrapper,
     plain,
     require_exact,
+    run_scenario,
     scenario,
     train,
     train_or_skip,
+    two_wrappers,
     uneven,
     unless_all_raise,
 )
+from flexreduce import SyncError
+from support.joinable import StepCounter
 
 
 @scenario()
@@ -72,3 +82,99 @@ def test_skipped_step_after_join(rank: Rank) -> None:
     train_or_skip(rank, model, skipper=0)
     train(rank, model)
     assert gathered(rank.index) == [0, 1], "the group's collectives are out of step"
+
+
+@scenario()
+def test_one_join_object_serves_several_epochs(rank: Rank) -> None:
+    model = rank.wrap(Stack(buffers=True))
+    join = Join([model], divide_by_initial_world_size=False)
+    for counts in ([1, 3], [2, 0]):
+        with join:
+            for active in uneven(rank, counts):
+                train(rank, model, plain, active, len(active))
+        train_or_skip(rank, model, skipper=0)
+
+
+@scenario()
+def test_a_block_that_throws_ends_as_well(rank: Rank) -> None:
+    model = rank.wrap(Stack(buffers=True))
+    with (
+        pytest.raises(RuntimeError, match="exhausted"),
+        model.join(throw_on_early_termination=True),
+    ):
+        train_or_skip(rank, model, skipper=1)
+        for _ in uneven(rank, [1, 2]):
+            train(rank, model)
+    train(rank, model)
+    train_or_skip(rank, model, skipper=0)
+
+
+@scenario()
+def test_evaluation_inside_a_block_needs_no_round(rank: Rank) -> None:
+    model = rank.wrap(Stack(buffers=True))
+    with model.join():
+        for active in uneven(rank, [1, 3]):
+            train(rank, model, plain, active)
+            with torch.no_grad():
+                model(batch(0))
+    train(rank, model)
+
+
+@pytest.mark.parametrize("counter_is_first", [False, True])
+def test_another_joinable_takes_its_part_once_for_each_forward(counter_is_first):
+    def body(rank: Rank) -> int:
+        model, counter = rank.wrap(Stack(buffers=True)), StepCounter()
+
+        def step(model, index):
+            for synchronises in (False, True):
+                with contextlib.ExitStack() as stack:
+                    if is_wrapper(model) and not synchronises:
+                        stack.enter_context(model.no_sync())
+                    if is_wrapper(model) and counter_is_first:
+                        counter.step()
+                    plain(model, index)
+                    if is_wrapper(model) and not counter_is_first:
+                        counter.step()
+
+        with Join([counter, model] if counter_is_first else [model, counter]):
+            for active in uneven(rank, [1, 3]):
+                train(rank, model, step, active)
+        return counter.total
+
+    assert run_scenario(body) == [8, 8]
+
+
+@scenario()
+def test_a_repeat_that_another_joinable_cannot_follow_is_refused(rank: Rank) -> None:
+    model, counter = rank.wrap(Stack()), StepCounter()
+    with Join([model, counter]):
+        if rank.index == 1:
+            with pytest.raises(SyncError, match=r"rank 1 ran a second backward.*rank 0 cannot"):
+                two_losses(model, rank.index)
+            counter.step()
+    train(rank, model)
+
+
+@scenario()
+def test_a_wrapper_that_the_join_does_not_list_is_refused(rank: Rank) -> None:
+    listed, other = two_wrappers(rank)
+    with listed.join():
+        if rank.index == 1:
+            with pytest.raises(SyncError, match="a Join must list every wrapper"):
+                plain(other, rank.index)
+    train(rank, other)
+
+
+@scenario()
+def test_a_joined_rank_runs_the_buffer_hook(rank: Rank) -> None:
+    model, calls = rank.wrap(Stack(buffers=True)), []
+
+    def hook(_, buffers):
+        calls.append(None)
+        return [dist.all_reduce(buffers["norm.running_mean"], async_op=True).get_future()]
+
+    model._register_buffer_comm_hook(None, hook, _BufferCommHookLocation.POST_FORWARD)
+    with model.join():
+        for active in uneven(rank, [1, 3]):
+            train(rank, model, plain, active)
+    assert len(calls) == 3

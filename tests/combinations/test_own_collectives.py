@@ -3,12 +3,16 @@
 from functools import partial
 from typing import Any
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.utils.checkpoint import checkpoint
 
 from combinations.steps import (
+    LAYERS,
+    OUT_OF_MEMORY,
     Rank,
     Stack,
     Stage,
@@ -17,10 +21,13 @@ from combinations.steps import (
     inserted,
     is_wrapper,
     plain,
+    run_scenario,
     scenario,
     train,
+    two_wrappers,
     unless_all_raise,
 )
+from flexreduce import RankLostError
 
 
 def scaled_by_all(model: Any, index: int, grad: Tensor) -> Tensor:
@@ -101,3 +108,126 @@ def test_send_and_recv_in_backward(rank: Rank) -> None:
     with unless_all_raise(dist.new_group()):
         for number in range(8):
             train(rank, model, partial(step, is_late=number >= 5))
+
+
+def with_collective(model, index, position=3, failure_at=None):
+    path = list(inserted(in_backward(partial(scaled_by_all, model, index)), position))
+    if failure_at is not None:
+        path.insert(failure_at, OUT_OF_MEMORY)
+    model(batch(index), path).square().sum().backward()
+
+
+@scenario(world=3)
+def test_a_collective_in_the_loss_opens_the_round(rank: Rank) -> None:
+    """It comes before the wrapper's output on one rank, and inside the wrapper on the others."""
+
+    def step(model, index):
+        if index > 0:
+            return with_collective(model, index, position=len(LAYERS))
+        scale = in_backward(partial(scaled_by_all, model, index))
+        scale(model(batch(index)).square().sum()).backward()
+
+    model = rank.wrap(Stack())
+    for number in range(8):
+        train(rank, model, step if number >= 4 else plain)
+    assert model.stats().last.buckets_launched_early > 0 == model.stats().last.bytes_repaired
+
+
+@scenario()
+def test_a_collective_may_edit_a_gradient_in_its_own_hook(rank: Rank) -> None:
+    def step(model, index):
+        def scale(parameter):
+            parameter.grad.copy_(scaled_by_all(model, index, parameter.grad))
+
+        layer = (model.module if is_wrapper(model) else model).layers[2 + 2 * index]
+        with layer.weight.register_post_accumulate_grad_hook(scale):
+            plain(model, index)
+
+    model = rank.wrap(Stack())
+    for number in range(8):
+        train(rank, model, step if number >= 4 else plain)
+
+
+@scenario()
+def test_a_comm_hook_meets_a_late_collective_before_any_bucket_has_left(rank: Rank) -> None:
+    model = rank.wrap(Stack())
+    model.register_comm_hook(None, allreduce_hook)
+    for number in range(8):
+        train(rank, model, partial(with_collective, position=6) if number >= 4 else plain)
+    assert "comm hook" in model.stats().overlap_off
+
+
+@scenario()
+def test_a_collective_in_a_checkpoint_around_the_wrapper_on_one_rank(rank: Rank) -> None:
+    """That rank meets the collective before it can know of its round, so all hold their buckets."""
+
+    def step(model, index):
+        x = batch(index).requires_grad_()
+        output = checkpoint(model, x, use_reentrant=True) if index else model(x)
+        in_backward(partial(scaled_by_all, model, index))(output).square().sum().backward()
+
+    for model in two_wrappers(rank):
+        for _ in range(4):
+            train(rank, model, step)
+
+
+def test_a_subgroups_collective_holds_buckets_for_a_while(monkeypatch):
+    def body(rank: Rank) -> list[bool]:
+        model, pair = rank.wrap(Stack()), dist.new_group([0, 1])
+
+        def between_two(_):
+            if rank.index < 2:
+                dist.all_reduce(torch.ones(1), group=pair)
+
+        held = []
+        for number in range(80):
+            path = inserted(in_backward(between_two), 3) if number == 5 else LAYERS
+            model(batch(0), path).sum().backward()
+            held.append(model.stats().last.buckets_launched_early == 0)
+        train(rank, model)
+        return held
+
+    monkeypatch.setenv("FLEXREDUCE_SHM", "0")
+    for held in run_scenario(body, world=3):
+        assert held[6:] == [True] * 63 + [False] * 11 and not any(held[1:5])
+
+
+@pytest.mark.parametrize("steps_before", [0, 4])
+@pytest.mark.parametrize("has_hook", [False, True])
+def test_a_failure_before_a_collective_ends_the_job_promptly(steps_before, has_hook, transport):
+    def body(rank: Rank) -> None:
+        model = rank.wrap(Stack())
+        if has_hook:
+            model.register_comm_hook(None, allreduce_hook)
+        for _ in range(steps_before):
+            train(rank, model, with_collective)
+        if rank.index == 1:
+            with pytest.raises(torch.OutOfMemoryError):
+                with_collective(model, 1, failure_at=5)
+        with pytest.raises(RankLostError, match="raised on rank 1 before one of the model's own"):
+            with_collective(model, rank.index)
+
+    run_scenario(body, world=3, timeout=1800, deadline=30)
+
+
+def test_a_failure_is_not_hidden_by_a_peer_that_cannot_answer():
+    def body(rank: Rank) -> None:
+        def wait_unseen(_):
+            dist.all_reduce(torch.ones(1), async_op=True).wait()
+
+        model, path = rank.wrap(Stack()), inserted(in_backward(wait_unseen), 3)
+        model(batch(0), path).sum().backward()
+        with pytest.raises(torch.OutOfMemoryError):
+            model(batch(0), (*path, OUT_OF_MEMORY, 0) if rank.index else path).sum().backward()
+
+    run_scenario(body, timeout=1800, deadline=30, never_return=[0])
+
+
+@scenario()
+def test_ranks_that_all_fail_before_a_collective_can_confer_and_retry(rank: Rank) -> None:
+    model = rank.wrap(Stack())
+    for _ in range(3):
+        train(rank, model, with_collective)
+        with pytest.raises(torch.OutOfMemoryError):
+            with_collective(model, rank.index, failure_at=5)
+        dist.barrier()

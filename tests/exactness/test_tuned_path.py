@@ -110,14 +110,15 @@ def test_totals_add_up_the_rounds():
     assert history[-1].total.bytes_sent == sum(stats.last.bytes_sent for stats in history)
 
 
-@pytest.mark.parametrize(("static_graph", "overlaps"), [(False, False), (True, True)])
-def test_other_collectives_hold_buckets_unless_graphs_are_promised_equal(static_graph, overlaps):
+@pytest.mark.parametrize("static_graph", [False, True])
+def test_buckets_leave_between_the_models_own_collectives(static_graph, transport):
     def step(model, raw, rank, step):
         mse(model(batch(), run=lambda layer, x: cases.SharedScale.apply(layer(x)))).backward()
 
     stats = check_case(Case("shared scale", Net, step), static_graph=static_graph)[0][-1]
-    assert (stats.last.buckets_launched_early > 0) == overlaps
-    assert overlaps or "other collectives" in stats.overlap_off
+    assert stats.overlap_off is None and stats.last.host_messages == 1
+    assert stats.last.buckets_launched_early == stats.last.buckets_launched > 1
+    assert stats.last.bytes_repaired == 0
 
 
 @pytest.mark.parametrize("changes_at", [0, 12])

@@ -77,8 +77,8 @@ def test_a_failed_backward_does_not_wait_for_another_threads_backward():
     run_ranks(body, timeout=1800, deadline=40)
 
 
-def test_a_round_that_fails_on_another_thread_publishes_nothing():
-    """A caller in C++ does not wait for that thread, and may already be in zero_grad."""
+def test_a_rank_whose_backward_fails_receives_nothing():
+    """On a GPU, a caller in C++ does not wait for that, and may already be in zero_grad."""
 
     def body(rank, world):
         subject = Subject(rank, world, cases.ThreeHeads)

@@ -22,7 +22,9 @@ from flexreduce import FlexDDP, SyncError
 from jobs.draw import draw_job
 from jobs.program import Program, Stack
 from support.cases import WIDTH
+from support.faults import our_warnings
 from support.joinable import StepCounter
+from support.oracle import with_lazy_buckets
 from support.ranks import run_ranks
 
 
@@ -123,14 +125,14 @@ def run_phase(job, phase, models, rank, results):
 def train(job, rank, world):
     """By phase and step, the gradients after each round, or the error."""
     torch.set_default_dtype(torch.float64)
-    warnings.filterwarnings("error", "flexreduce: ")
-    warnings.filterwarnings("ignore", "flexreduce could not connect")
     os.environ["FLEXREDUCE_SHM"] = str(int(job.uses_shared_memory))
     if not job.has_sockets:
+        warnings.filterwarnings("ignore", "flexreduce could not connect")
         os.environ["GLOO_SOCKET_IFNAME"] = "absent0"
-    models, results = [FlexDDP(stack, **job.options) for stack in build(job)], []
+    wrap = with_lazy_buckets if job.has_lazy_buckets else FlexDDP
+    models, results = [wrap(stack, **job.options) for stack in build(job)], []
     register_hooks(job, models)
-    with suppress(JobLost):
+    with our_warnings() as warned, suppress(JobLost):
         for phase in job.phases:
             if phase.begins_with_copy:
                 models = copy.deepcopy(models)
@@ -139,6 +141,7 @@ def train(job, rank, world):
             results.append([])
             run_phase(job, phase, models, rank, results[-1])
         check_buffers(models)
+    assert all("could not connect" in text for text in warned), warned
     return results, replay(job) if rank == 0 else None
 
 

@@ -57,6 +57,7 @@ class Job:
     with_hook: list[int]
     uses_shared_memory: bool
     has_sockets: bool
+    has_lazy_buckets: bool
     options: dict
     frozen_at_first: list[tuple[int, int]]
     phases: list[Phase] = field(default_factory=list)
@@ -198,9 +199,11 @@ def draw_job(seed):
         with_hook=_some(dice, range(wrappers), 0.15),
         uses_shared_memory=dice.random() < 0.35,
         has_sockets=dice.random() < 0.9,
+        has_lazy_buckets=dice.random() < 0.15,
         options={
             "bucket_cap_mb": dice.choice([0.0003, 0.001, 0.001, None]),
             "gradient_as_bucket_view": dice.random() < 0.85,
+            "static_graph": dice.random() < 0.1,
             "init_sync": dice.random() < 0.85,
         },
         frozen_at_first=_frozen(dice, wrappers),
