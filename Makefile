@@ -12,7 +12,7 @@ CORE_TESTS := tests/kernels tests/exactness tests/surface tests/faults tests/str
 CXX_FILES = $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu')
 
 .PHONY: demo test lint format benchmark benchmark-link benchmark-scaling test-torch \
-        test-cuda-build test-gpu test-install soak sanitize build environments
+        test-cuda-build test-gpu test-install soak jobs sanitize build environments
 
 demo: build
 	$(TORCHRUN) examples/finetune.py $(ARGS)
@@ -75,6 +75,9 @@ test-install: build
 
 soak: build
 	$(PYTEST) -m soak $(ARGS)
+
+jobs: build
+	PYTHONPATH=tests $(BIN)/python -m jobs.check $(or $(ARGS),0 2000)
 
 sanitize: build
 	$(PYTEST) tests/core $(ARGS)

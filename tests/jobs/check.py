@@ -1,6 +1,6 @@
 """Runs a drawn job in real ranks, and compares it with a replay that never sees a wrapper.
 
-For a long run: PYTHONPATH=src:tests python -m jobs.check FIRST_SEED COUNT
+As a program, which `make jobs` runs, it takes the first seed and the number of jobs.
 """
 
 import copy
