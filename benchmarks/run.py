@@ -22,7 +22,7 @@ import torch.distributed as dist
 from benchmarks import output
 from benchmarks.measuring import Plan, measure
 from benchmarks.workloads import WORKLOADS, Step
-from flexreduce._doctor import join_ranks
+from flexreduce._doctor import init_process_group
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -56,7 +56,7 @@ def main() -> None:
     arguments, started = parse_arguments(), time.monotonic()
     warnings.filterwarnings("ignore", message="flexreduce: no rank has had a gradient")
     torch.set_num_threads(int(os.environ.get("OMP_NUM_THREADS", "1")))
-    device = join_ranks()
+    device = init_process_group()
     rank, world = dist.get_rank(), dist.get_world_size()
     hosts = world // int(os.environ.get("LOCAL_WORLD_SIZE", world))
 

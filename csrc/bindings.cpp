@@ -36,10 +36,11 @@ auto locked(Result (Class::*method)(Arguments...)) {
   };
 }
 
-auto locked(void (*step)(const std::shared_ptr<Wrapper>&)) {
+template <class Result>
+auto locked(Result (*step)(const std::shared_ptr<Wrapper>&)) {
   return [step](const std::shared_ptr<Wrapper>& wrapper) {
     const Exclusive exclusive(*wrapper);
-    step(wrapper);
+    return step(wrapper);
   };
 }
 
@@ -133,12 +134,8 @@ void bind_join(py::module_& module) {
       .def(py::init<bool, bool>(), py::arg("divides_by_active_ranks"),
            py::arg("has_other_joinables"));
   py::enum_<TurnDecision::Step>(module, "Step")
-      .value("CONNECT_COPY", TurnDecision::kConnectCopy)
-      .value("BROADCAST_BUFFERS", TurnDecision::kBroadcastBuffers)
       .value("NO_ROUND", TurnDecision::kNoRound)
       .value("ROUND", TurnDecision::kRound)
-      .value("ASK_AGAIN", TurnDecision::kAskAgain)
-      .value("CONFLICT", TurnDecision::kConflict)
       .value("ALL_JOINED", TurnDecision::kAllJoined);
   module.def("serve_active_ranks", [](const Wrappers& joinables) {
     const Exclusive exclusive(*joinables.at(0));
@@ -155,10 +152,10 @@ void bind_wrapper(py::module_& module) {
       .def_readonly("serial", &Wrapper::serial)
       .def_property_readonly("number", [](const Wrapper& self) { return self.reducer.number(); })
       .def_property_readonly("are_buffers_due", &Wrapper::are_buffers_due)
-      .def("finish_connecting", locked(&Reducer::finish_connecting))
+      .def("finish_connecting", locked(&Wrapper::finish_connecting))
       .def("note_one_host", locked(&Reducer::note_one_host))
       .def("use_shared_memory", locked(&Reducer::use_shared_memory))
-      .def("use_process_group", locked(&Reducer::use_process_group))
+      .def("use_transport", locked(&Reducer::use_transport))
       .def("use_comm_hook", &use_comm_hook)
       .def("promise_static_graph", locked(&Reducer::promise_static_graph))
       .def("set_sync_enabled", locked(&Wrapper::set_sync_enabled))
@@ -175,7 +172,7 @@ void bind_wrapper(py::module_& module) {
       .def("set_buffers_due", locked(&Wrapper::set_buffers_due))
       .def("note_last_forward", locked(&Wrapper::note_last_forward))
       .def("broadcast_due_buffers", locked(&broadcast_due_buffers))
-      .def("run_buffer_hook", locked(&run_buffer_hook))
+      .def("run_buffer_hook_in_turn", locked(&run_buffer_hook_in_turn))
       .def("wait_for_futures_after_round", locked(&Wrapper::wait_for_futures_after_round))
       .def("exchange_least", &exchange_least)
       .def("detach", locked(&Wrapper::detach))

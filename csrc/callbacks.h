@@ -5,15 +5,16 @@
 
 namespace flexreduce {
 
-// The work that only Python can do, when the need for it arises inside a call of C++ or a hook.
-// A healthy, steady backward calls none of these.
+// The work that only Python can do, when the need for it arises inside a call of C++ or a hook. A
+// steady backward calls one only if it waits for over 50 ms, or if the module has a buffer hook.
 class Callbacks {
  public:
   virtual ~Callbacks() = default;
 
   // A copy of a wrapper connects when it is first needed, since one rank alone may make it.
   virtual void connect_group() = 0;
-  virtual void connect_wrapper() = 0;
+  // Returns why the ranks' wrappers do not match, if they do not. Every rank gets the same answer.
+  virtual std::optional<std::string> connect_wrapper() = 0;
   // A rank that is in backward takes part, but keeps its values, which its graph may have saved.
   virtual void broadcast_buffers(int source, bool is_in_backward) = 0;
   // Waits for the futures that a buffer hook has returned.

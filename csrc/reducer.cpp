@@ -1,6 +1,7 @@
 #include "reducer.h"
 
 #include <ATen/record_function.h>
+#include <c10/util/ScopeExit.h>
 
 namespace flexreduce {
 namespace {
@@ -24,19 +25,23 @@ Reducer::Reducer(const NamedTensors& parameters, const std::vector<int>& slotted
       callbacks_(callbacks),
       registry_(parameters, options_.reduce_dtype),
       group_(std::move(group), home, connection),
-      transport_(make_process_group_transport(group_)),
+      transport_(make_transport("process_group", group_)),
       schedule_(registry_.items(), bits_of(slotted), policy()),
-      buffers_(registry_, schedule_) {
+      buckets_(registry_, schedule_) {
   if (group_.is_written_in_python()) schedule_.note_python_group();
 }
 
 void Reducer::still_waiting(double seconds, int peer) {
   connection_.check_not_dropped(number_);
-  if (open_) connection_.check_no_failure_before(round()->collectives(), open_->exchanges_before);
+  // Once the round is closing, a failure may be the next round's. The close message has this one's.
+  if (open_ && round()->state() != RoundState::kEnded) {
+    connection_.check_no_failure_before(round()->collectives(), open_->exchanges_before);
+  }
   if (open_ && open_->collectives_before_failure && seconds >= kSecondsForBlockedPeers &&
       *open_->collectives_before_failure < schedule_.clock().collectives_in_last_round()) {
     throw Fault::collective_left_unmatched(connection_.ranks.my_name());
   }
+  if (open_ && open_->model_collective) return;  // It has its own group's timeout.
   if (const auto reason = callbacks_.still_waiting(ledger_.rounds + 1, seconds, peer)) {
     throw Fault(Fault::kLost, *reason);
   }
@@ -51,20 +56,22 @@ void Reducer::note_one_host() {
   apply_policy();
 }
 
-void Reducer::use_transport(std::unique_ptr<Transport> transport) {
+void Reducer::set_transport(std::unique_ptr<Transport> transport) {
   transport_ = std::move(transport);
   apply_policy();
 }
 
-void Reducer::use_process_group() { use_transport(make_process_group_transport(group_)); }
+void Reducer::use_transport(const std::string& name) {
+  set_transport(make_transport(name, group_));
+}
 
 void Reducer::use_shared_memory(int descriptor) {
-  use_transport(make_shared_memory_transport(descriptor, group_, connection_));
+  set_transport(make_shared_memory_transport(descriptor, group_, connection_));
 }
 
 void Reducer::use_comm_hook(std::unique_ptr<c10d::CommHookInterface> hook) {
   TORCH_CHECK(!open_, "register_comm_hook cannot be called during backward.");
-  use_transport(make_comm_hook_transport(std::move(hook), group_));
+  set_transport(make_comm_hook_transport(std::move(hook), group_));
 }
 
 Policy Reducer::policy() const {
@@ -73,7 +80,7 @@ Policy Reducer::policy() const {
 
 void Reducer::apply_policy() {
   schedule_.set_policy(policy());
-  buffers_.follow_layout();
+  buckets_.follow_layout();
 }
 
 bool Reducer::allocates_lazily() const {
@@ -81,14 +88,14 @@ bool Reducer::allocates_lazily() const {
 }
 
 void Reducer::reserve_buckets() {
-  if (number_ > 0 && !open_ && !allocates_lazily()) buffers_.reserve(*transport_);
+  if (number_ > 0 && !open_ && !allocates_lazily()) buckets_.reserve(*transport_);
 }
 
 void Reducer::prepare_for_backward(bool is_capturing) {
   if (open_) return;  // A forward inside a running backward joins that round.
   caller_streams_ = Streams::of_caller(registry_.devices());
   // A capture cannot wait for earlier work, and it begins by synchronising the device.
-  if (is_capturing && !is_capturing_) buffers_.forget_recorded_streams();
+  if (is_capturing && !is_capturing_) buckets_.forget_recorded_streams();
   is_capturing_ = is_capturing;
   closing_streams_.reset();
 }
@@ -111,7 +118,7 @@ void Reducer::finalize_backward() {
 
 void Reducer::open_round(RoundKind kind) {
   communicate([&] {
-    open_.emplace(TensorMover::Context{registry_, schedule_, buffers_, group_, transport_,
+    open_.emplace(TensorMover::Context{registry_, schedule_, buckets_, group_, transport_,
                                        connection_, options_.keeps_gradients_apart},
                   schedule_, kind, caller_streams_);
   });
@@ -131,21 +138,21 @@ void Reducer::start_round(int divisor, HoldReason reason) {
   communicate([&] { open_->round.start(connection_.channel(), divisor, reason); });
 }
 
-void Reducer::before_mark(int id) {
-  if (id >= 2) __builtin_prefetch(&registry_.all()[id - 2]);  // Marks mostly come in reverse.
+void Reducer::before_accumulating(int id) {
+  if (id >= 2) __builtin_prefetch(&registry_.all()[id - 2]);  // Gradients mostly come in reverse.
   Parameter& parameter = registry_.all()[id];
   if (open_ && parameter.index >= 0) {
     open_->mover.before_accumulating(parameter);
-    open_->round.begin_mark(parameter.index);
+    open_->round.begin_accumulating(parameter.index);
   }
   if (!parameter.grad().defined()) parameter.is_fresh = true;
 }
 
-void Reducer::after_mark(int id) {
+void Reducer::after_accumulating(int id) {
   if (!open_) return;
   Parameter& parameter = registry_.all()[id];
   open_->mover.after_accumulating(parameter);
-  if (parameter.index >= 0) open_->round.end_mark(parameter.index);
+  if (parameter.index >= 0) open_->round.end_accumulating(parameter.index);
 }
 
 void Reducer::mark_ready(int id) {
@@ -159,6 +166,12 @@ void Reducer::before_collective() {
 
 void Reducer::before_other_communication() {
   communicate([&] { open_->round.before_other_communication(); });
+}
+
+void Reducer::wait_for_model_collective(c10d::Work& work) {
+  open_->model_collective = &work;
+  const auto forget = c10::make_scope_exit([this] { open_->model_collective = nullptr; });
+  communicate([&] { group_.block_until_complete(work); });
 }
 
 void Reducer::announce_failure() {
@@ -187,18 +200,26 @@ Summary Reducer::close_round(uint16_t flags, const std::optional<Fault>& failure
 void Reducer::record(const Outcome& outcome) {
   RoundStats measured;
   measured.bytes_sent = open_->mover.sparse_bytes();
-  measured.host_messages = connection_.exchanges() - open_->exchanges_before;
-  measured.wait_seconds = connection_.seconds_waited - open_->seconds_waited_before;
+  const int64_t exchanges = connection_.exchanges();
+  const double seconds = connection_.seconds_waited;
+  measured.host_messages =
+      exchanges - std::max(open_->exchanges_before,
+                           std::exchange(connection_.exchanges_at_last_close, exchanges));
+  measured.wait_seconds =
+      seconds - std::max(open_->seconds_waited_before,
+                         std::exchange(connection_.seconds_waited_at_last_close, seconds));
   ledger_.add(outcome, schedule_.items(), measured);
-  if (std::exchange(is_capturing_, false)) buffers_.pin();
+  if (std::exchange(is_capturing_, false)) buckets_.pin();
   end_round();
   closing_streams_ = Streams::of_caller(registry_.devices());
 
   const bool is_full = transport_->has_run_out_of_memory();
   const bool left_the_cpu =
       outcome.merged.has(Summary::kNewParameters) && !registry_.is_all_on_cpu();
-  if (is_full || (left_the_cpu && transport_->abilities().needs_cpu_tensors)) use_process_group();
-  buffers_.follow_layout();
+  if (is_full || (left_the_cpu && transport_->abilities().needs_cpu_tensors)) {
+    use_transport("process_group");
+  }
+  buckets_.follow_layout();
   if (is_full) due_warnings_.push_back(&Callbacks::warn_shared_memory_full);
   if (ledger_.rounds == options_.unused_rounds) {
     due_warnings_.push_back(&Callbacks::warn_unused_parameters);
@@ -222,7 +243,7 @@ void Reducer::discard_round() {
 void Reducer::end_round() {
   open_.reset();
   registry_.clear_gradients_of_freed();
-  if (allocates_lazily()) buffers_.release();
+  if (allocates_lazily()) buckets_.release();
 }
 
 }  // namespace flexreduce

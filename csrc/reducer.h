@@ -19,7 +19,7 @@ struct Options {
   int64_t unused_rounds = 0;  // When to warn of unused parameters.
 };
 
-class Reducer final : private Connection::User {
+class Reducer final : private Connection::Client {
  public:
   // `slotted` are the positions of the parameters that are expected to get dense gradients.
   Reducer(const NamedTensors& parameters, const std::vector<int>& slotted, GroupPtr group,
@@ -28,14 +28,13 @@ class Reducer final : private Connection::User {
   // Runs a step that involves other ranks, as Connection::run does.
   void communicate(c10::function_ref<void()> step) { connection_.run(*this, step); }
 
-  // The ranks have agreed that this is the same wrapper on all of them.
-  void finish_connecting() { number_ = connection_.add_wrapper(); }
-  // Its name on every rank, or 0 until then.
+  void take_number() { number_ = connection_.add_wrapper(); }
+  // The wrapper's number, which is the same on every rank, or 0 before it has connected.
   int number() const { return number_; }
 
   // Every rank must make the same of these calls, before its next bucket is launched.
   void note_one_host();
-  void use_process_group();
+  void use_transport(const std::string& name);
   void use_shared_memory(int descriptor);
   void use_comm_hook(std::unique_ptr<c10d::CommHookInterface> hook);
   void promise_static_graph() { schedule_.promise_static_graph(); }
@@ -48,15 +47,17 @@ class Reducer final : private Connection::User {
   void finalize_backward();
   void forget_closed_round() { closing_streams_.reset(); }
 
-  // These drive the round: round.h says what each means. `ids` are the registry's.
+  // These pass a backward's events to the open round, and turn parameter ids into shared indices.
   void open_round(RoundKind kind);
   void expect(const std::vector<int>& ids);
   void start_round(int divisor, HoldReason reason);
-  void before_mark(int id);
-  void after_mark(int id);
+  void before_accumulating(int id);
+  void after_accumulating(int id);
   void mark_ready(int id);
   void before_collective();
   void before_other_communication();
+  // Blocks until it has completed, and meanwhile notices lost and failed ranks.
+  void wait_for_model_collective(c10d::Work& work);
   // This rank's backward has raised, and the round is about to be closed.
   void announce_failure();
   // Returns what the ranks said in their close messages.
@@ -86,6 +87,7 @@ class Reducer final : private Connection::User {
     TensorMover mover;
     Round round;
     std::optional<uint32_t> collectives_before_failure;
+    const c10d::Work* model_collective = nullptr;  // While this rank is waiting for it.
     const int64_t exchanges_before;
     const double seconds_waited_before;
   };
@@ -97,7 +99,7 @@ class Reducer final : private Connection::User {
   void record(const Outcome& outcome);
   void end_round();
   bool allocates_lazily() const;
-  void use_transport(std::unique_ptr<Transport> transport);
+  void set_transport(std::unique_ptr<Transport> transport);
   Policy policy() const;
   void apply_policy();
 
@@ -110,7 +112,7 @@ class Reducer final : private Connection::User {
   std::unique_ptr<Transport> transport_;
   bool is_one_host_ = false;
   Schedule schedule_;
-  Buffers buffers_;
+  BucketStorages buckets_;
   Ledger ledger_;
   std::optional<OpenRound> open_;
 

@@ -21,6 +21,8 @@ using torch::autograd::variable_list;
 // A shared_ptr up to torch 2.12, and an intrusive_ptr from 2.13.
 using NodePtr = decltype(torch::autograd::impl::grad_accumulator(std::declval<at::Tensor>()));
 
+using WeakTensor = c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
+
 constexpr int kNoTask = -1;
 
 // A *task* is one call of backward or autograd.grad. Tasks nest when backward re-enters.
@@ -117,6 +119,14 @@ class HookedNode {
   }
 
   const Node* get() const { return node_.get(); }
+
+  // Post hooks run in order, and one that follows ours would find `.grad` already on its way.
+  void move_post_hook_last() {
+    auto& hooks = node_->post_hooks();
+    if (hooks.back().get() == post_hook_ || current_task() != kNoTask) return;
+    std::stable_partition(hooks.begin(), hooks.end(),
+                          [this](const auto& hook) { return hook.get() != post_hook_; });
+  }
 
  private:
   template <class Hooks>

@@ -37,7 +37,7 @@ void Forecast::read_graph(Forwards& log, const IdsByTensor& ids) {
       const auto found = ids.find(leaf_of(node));
       if (found == ids.end()) return;
       accumulators.emplace_back(&node, found->second);
-      ++states_[found->second].outer_marks;
+      ++states_[found->second].outer_accumulations;
       awaited_.push_back(found->second);
       return;
     }
@@ -79,13 +79,13 @@ void Forecast::attribute_hidden_uses(const Forwards& log) {
   }
 }
 
-bool Forecast::marked(int id) {
+bool Forecast::note_accumulated(int id) {
   if (id >= static_cast<int>(states_.size())) return false;
   State& state = states_[id];
-  if (current_task() == task) return state.outer_marks-- > 0;
+  if (current_task() == task) return state.outer_accumulations-- > 0;
   history_.is_unpredictable[id] =
-      state.pending_uses == 0 || (state.has_inner_mark && history_.is_unpredictable[id]);
-  state.has_inner_mark = true;
+      state.pending_uses == 0 || (state.has_inner_accumulation && history_.is_unpredictable[id]);
+  state.has_inner_accumulation = true;
   return false;
 }
 

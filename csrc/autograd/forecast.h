@@ -30,10 +30,10 @@ class Forecast {
   // Reads the current task's graph. Unless it `trusts_hidden_uses`, all are unpredictable.
   Forecast(Forwards& forwards, const IdsByTensor& ids, History& history, bool trusts_hidden_uses);
 
-  // Each id, once for every time that `marked` or `finished` will return it.
+  // Each id, once for every time that `note_accumulated` or `finished` will return it.
   const std::vector<int>& awaited() const { return awaited_; }
-  // Whether this mark was awaited.
-  bool marked(int id);
+  // Whether this accumulation was awaited.
+  bool note_accumulated(int id);
   // The ids that were waiting for this one of `reentrant_nodes`.
   std::vector<int> finished(size_t reentrant);
 
@@ -46,9 +46,9 @@ class Forecast {
 
  private:
   struct State {
-    int outer_marks = 0;
+    int outer_accumulations = 0;
     int pending_uses = 0;
-    bool has_inner_mark = false;
+    bool has_inner_accumulation = false;
   };
 
   void read_graph(Forwards& log, const IdsByTensor& ids);

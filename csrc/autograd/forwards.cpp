@@ -10,7 +10,7 @@ constexpr size_t kForwardsWithHiddenUses = 128;
 struct RunningForward {
   Forward* forward;
   int enclosing_task;
-  const IdsByTensor* recorded;
+  std::shared_ptr<const IdsByTensor> recorded;  // Ctrl-C can keep a forward from ever ending.
   at::CallbackHandle callback;
   std::vector<HiddenUses::Use> uses;
 };
@@ -44,7 +44,7 @@ std::unique_ptr<at::ObserverContext> note_uses(const at::RecordFunction& call) {
 
 }  // namespace
 
-void Forwards::begin(const IdsByTensor* recorded) {
+void Forwards::begin(std::shared_ptr<const IdsByTensor> recorded) {
   std::deque<Forward>& forwards = by_thread_[at::RecordFunction::currentThreadId()];
   // Taking a number means that no two forwards start with the same one.
   forwards.push_back({at::sequence_number::get_and_increment()});

@@ -1,5 +1,5 @@
 // Remembers which nodes each forward through the wrapper made. A thread numbers its nodes in
-// sequence, so a forward is a range of numbers, and knows its nodes without any search.
+// sequence, so a forward is a range of numbers, and a node's number tells which forward made it.
 //
 // Nothing shows when the last of a forward's nodes is freed, and a backward may start from any of
 // them. So the range is kept for as long as the wrapper, which costs 16 bytes for each forward.
@@ -50,7 +50,7 @@ struct HiddenUses {
 class Forwards {
  public:
   // Forwards may nest. With `recorded`, uses of those tensors with grad off are noted.
-  void begin(const IdsByTensor* recorded);
+  void begin(std::shared_ptr<const IdsByTensor> recorded);
   // Returns the forward if it `synchronises`, and otherwise null.
   Forward* end(bool synchronises);
 

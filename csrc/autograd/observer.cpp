@@ -2,8 +2,6 @@
 
 namespace flexreduce {
 
-using WeakTensor = c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
-
 template <class Call>
 auto Observer::as_hook(Call call) {
   return [weak = weak_from_this(), call = std::move(call)] {
@@ -67,41 +65,43 @@ void Observer::track(int id, const at::Tensor& parameter) {
   Tracked& tracked = tracked_[id];
   if (!tracked.parameter.is_same(parameter)) {
     untrack(id);
-    ids_[parameter.unsafeGetTensorImpl()] = id;
+    (*ids_)[parameter.unsafeGetTensorImpl()] = id;
     tracked.parameter = parameter;
   }
   if (is_detached_ || !parameter.requires_grad() || !parameter.is_leaf()) return;
   // An accumulator runs on the stream that is current when it is made, as it is here under DDP.
   NodePtr node = torch::autograd::impl::grad_accumulator(parameter);
-  if (tracked.accumulator && tracked.accumulator->get() == node.get()) return;
+  if (tracked.accumulator && tracked.accumulator->get() == node.get()) {
+    return tracked.accumulator->move_post_hook_last();
+  }
   tracked.accumulator = hook_accumulator(std::move(node), id);
 }
 
 void Observer::untrack(int id) {
   const std::lock_guard lock(mutex_);
-  ids_.erase(tracked_[id].parameter.unsafeGetTensorImpl());
+  ids_->erase(tracked_[id].parameter.unsafeGetTensorImpl());
   tracked_[id] = {};
 }
 
 bool Observer::tracks(const at::Tensor& parameter) const {
   const std::lock_guard lock(mutex_);
-  return ids_.count(parameter.unsafeGetTensorImpl()) > 0;
+  return ids_->count(parameter.unsafeGetTensorImpl()) > 0;
 }
 
 std::unique_ptr<HookedNode> Observer::hook_accumulator(NodePtr node, int id) {
   const void* before = add_pre_hook(*node, as_hook([id](Observer& self) {
-    // A task's first mark tells all that the later ones would.
-    if (self.last_marked_task_ != current_task()) {
+    // Only a task's first accumulation can open a round, so later ones skip the coordinator.
+    if (self.last_accumulating_task_ != current_task()) {
       self.reached(nullptr, id);
-      self.last_marked_task_ = current_task();
+      self.last_accumulating_task_ = current_task();
     }
-    self.before_mark(id);
+    self.before_accumulating(id);
   }));
   const void* after = add_post_hook(*node, as_hook([id](Observer& self) {
-    self.after_mark(id);
+    self.after_accumulating(id);
     std::unique_lock lock(self.mutex_);
     const bool was_awaited =
-        self.round_ && self.round_->forecast && self.round_->forecast->marked(id);
+        self.round_ && self.round_->forecast && self.round_->forecast->note_accumulated(id);
     lock.unlock();
     if (was_awaited) self.mark_ready(id);
   }));
@@ -121,9 +121,10 @@ void Observer::begin_recording_forward() {
     armed_for_.reset();
     unhook_unneeded_leaves();
   }
-  // The first forward is recorded in case it re-enters. After that, only a model that does pays.
+  // Watching operators slows the forward, so it is done only until the first round, and for models
+  // that have run a reentrant backward.
   const bool records = is_sync_enabled_ && (history_.has_reentered || !history_.has_seen_graph);
-  forwards_->begin(records ? &ids_ : nullptr);
+  forwards_->begin(records ? ids_ : nullptr);
 }
 
 void Observer::end_recording_forward(bool synchronises, const std::vector<at::Tensor>& outputs) {
@@ -141,7 +142,7 @@ void Observer::end_recording_forward(bool synchronises, const std::vector<at::Te
 }
 
 void Observer::hook_output(const at::Tensor& output, Forward& forward) {
-  if (!output.requires_grad() || ids_.count(output.unsafeGetTensorImpl())) return;
+  if (!output.requires_grad() || ids_->count(output.unsafeGetTensorImpl())) return;
   const bool is_leaf = !output.grad_fn();
   NodePtr node = is_leaf ? torch::autograd::impl::grad_accumulator(output) : output.grad_fn();
   node->add_pre_hook(std::make_unique<OutputHook>(*this, forward, is_leaf));
@@ -195,7 +196,7 @@ Involvement Observer::involvement_in_graph() {
       through_output = std::max(through_output, hook->forward.sync);
     }
     // A custom Function may be a reentrant checkpoint, which hides its parameters.
-    is_in_graph = is_in_graph || ids_.count(leaf_of(node)) ||
+    is_in_graph = is_in_graph || ids_->count(leaf_of(node)) ||
                   (is_custom_function(node) && forwards_->maker_of(node));
   });
   return is_in_graph ? involvement(through_output) : Involvement{};
@@ -215,7 +216,7 @@ Involvement Observer::involvement(Forward::Sync through_output) {
 
 std::shared_ptr<Forecast> Observer::follow_task(bool trusts_hidden_uses) {
   round_.emplace();
-  const auto forecast = std::make_shared<Forecast>(*forwards_, ids_, history_, trusts_hidden_uses);
+  const auto forecast = std::make_shared<Forecast>(*forwards_, *ids_, history_, trusts_hidden_uses);
   for (Forward* maker : forecast->forwards) {
     if (maker->sync == Forward::kPending) maker->sync = Forward::kDone;
   }
@@ -268,7 +269,7 @@ void Observer::end_round() {
   const std::lock_guard lock(mutex_);
   round_.reset();
   armed_for_.reset();
-  last_marked_task_ = kNoTask;
+  last_accumulating_task_ = kNoTask;
 }
 
 void Observer::note_reentry(const Node& node) {

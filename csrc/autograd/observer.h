@@ -1,8 +1,8 @@
 // One wrapper's hooks in the autograd graph, and what they say about a backward: whether it is to
 // synchronise, and which gradients are still to come.
 //
-// A wrapper is *armed* from a forward outside `no_sync` until the next round or forward. A *mark*
-// is one run of a parameter's accumulator.
+// A wrapper is *armed* from a forward outside `no_sync` until the next round or forward. An
+// *accumulator* is a parameter's AccumulateGrad node.
 #pragma once
 
 #include <atomic>
@@ -21,7 +21,7 @@ struct Involvement {
 };
 
 // Its methods may be called from any thread, without the GIL. It holds no lock while it calls the
-// virtual ones.
+// virtual ones, except `refuse_moved`, which only throws.
 class Observer : public std::enable_shared_from_this<Observer> {
  public:
   virtual ~Observer() = default;
@@ -64,8 +64,8 @@ class Observer : public std::enable_shared_from_this<Observer> {
  protected:
   // A hook is running: on an output of this forward, or else on this parameter.
   virtual void reached(const Forward* output_of, std::optional<int> id) = 0;
-  virtual void before_mark(int id) = 0;
-  virtual void after_mark(int id) = 0;
+  virtual void before_accumulating(int id) = 0;
+  virtual void after_accumulating(int id) = 0;
   virtual void mark_ready(int id) = 0;
   virtual void hook_raised(const std::exception_ptr& error) = 0;
   [[noreturn]] virtual void refuse_moved(int id, const std::string& was) = 0;
@@ -98,14 +98,14 @@ class Observer : public std::enable_shared_from_this<Observer> {
 
   mutable std::recursive_mutex mutex_;
   std::vector<Tracked> tracked_;  // By id.
-  IdsByTensor ids_;
+  const std::shared_ptr<IdsByTensor> ids_ = std::make_shared<IdsByTensor>();
   const std::shared_ptr<Forwards> forwards_ = std::make_shared<Forwards>();
   std::unordered_map<const Node*, LeafOutput> leaf_outputs_;
   size_t leaf_outputs_kept_ = 0;
   History history_;
   std::optional<RoundKind> armed_for_;
   std::optional<OpenRound> round_;
-  std::atomic<int> last_marked_task_ = kNoTask;
+  std::atomic<int> last_accumulating_task_ = kNoTask;
   std::atomic<bool> is_sync_enabled_ = true;
   std::atomic<bool> is_detached_ = false;
 };

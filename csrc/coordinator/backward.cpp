@@ -3,8 +3,6 @@
 #include <c10/util/ScopeExit.h>
 #include <torch/csrc/autograd/engine.h>
 
-#include "coordinator/turns.h"
-
 namespace flexreduce {
 namespace {
 
@@ -25,7 +23,7 @@ const std::shared_ptr<Backward>& backward_without_call() {
   return *backward;
 }
 
-void tell(Wrapper& wrapper, const Communication& communication) {
+void report_communication(Wrapper& wrapper, const Communication& communication) {
   if (communication.group_size == 1 || wrapper.connection->ranks.size() == 1) return;
   const std::lock_guard lock(wrapper.connection->mutex);
   const bool holds_all_our_ranks = wrapper.reducer.group().is(communication.group) ||
@@ -37,8 +35,9 @@ void tell(Wrapper& wrapper, const Communication& communication) {
   }
 }
 
-// Returns the first error. It is every rank's, so the same ranks' later rounds are not run at all.
-// A group with other members has ranks that are still waiting, and they hear of it as a failure.
+// Closes each group's rounds, and returns the first error. All ranks of a group get that error, so
+// later groups with the same ranks are skipped. A group with other ranks is closed as failed, so
+// that they stop waiting.
 std::exception_ptr close_groups(const std::vector<Wrappers>& groups, bool has_failed) {
   std::exception_ptr first_error;
   std::set<std::vector<int>> ranks_that_raised;
@@ -91,8 +90,10 @@ Backward::Call::Call() {
     backward_ = current();
     const std::lock_guard lock(backward_->mutex_);
     const NodePtr node = torch::autograd::get_current_node();
-    // A call from a final callback stands alone, unless rounds are still open.
-    info->is_inner = node || CallInfo::is_in_inner_call() || backward_->running_tasks_ > 0;
+    // With no current node this is a final callback. The outer graph has been run, so its rounds
+    // close now, and this call stands alone, whether or not our own callback came first.
+    info->is_inner = node || CallInfo::is_in_inner_call();
+    if (!info->is_inner) backward_->end(false);
     info->calling_node =
         CallInfo::is_in_inner_call() ? CallInfo::current()->calling_node : node.get();
     // Only here is the outer task current, so that we can read its graph and hear of its end.
@@ -138,16 +139,31 @@ void Backward::open_rounds_in_graph(const Wrapper* reached, const Forward* outpu
   // An inner backward that C++ started looks like an outermost one, unless we have seen that first.
   const bool is_outermost_task = watched_tasks_.size() == 1;
   for (const auto& wrapper : Wrapper::all()) {
-    take_in(wrapper,
-            wrapper.get() == reached ? wrapper->involvement_at_hook(output_of)
-                                     : wrapper->involvement_in_graph(),
-            is_outermost_task);
+    open_round_if_involved(wrapper,
+                           wrapper.get() == reached ? wrapper->involvement_at_hook(output_of)
+                                                    : wrapper->involvement_in_graph(),
+                           is_outermost_task);
   }
-  // NCCL wants one order across groups too, so only the first group launches during backward.
+  if (is_outermost_task) start_first_group(Urgency::kMayPutOff);
+}
+
+// NCCL wants one order across groups too, so only the first group launches during backward.
+void Backward::start_first_group(Urgency urgency) {
   const std::vector<Wrappers> groups = rounds_by_group();
-  if (groups.empty() || !is_outermost_task) return;
+  if (groups.empty()) return;
   const std::lock_guard lock(groups.front().front()->connection->mutex);
-  start_first_round(groups.front());
+  if (urgency == Urgency::kMustFinish && !has_put_off_turn(groups.front())) return;
+  try {
+    start_first_round(groups.front(), urgency);
+  } catch (const Fault&) {
+    // The peers have the same error, and will not wait to hear that this backward has failed.
+    for (const auto& wrapper : groups.front()) {
+      wrapper->end_round();
+      wrapper->reducer.discard_round();
+      participant(wrapper).part = Participant::kNoSync;
+    }
+    throw;
+  }
 }
 
 Backward::Participant& Backward::participant(const std::shared_ptr<Wrapper>& wrapper) {
@@ -159,8 +175,8 @@ Backward::Participant& Backward::participant(const std::shared_ptr<Wrapper>& wra
   return *participants_.insert(place, {wrapper, Participant::kBypassed, std::nullopt});
 }
 
-void Backward::take_in(const std::shared_ptr<Wrapper>& wrapper, const Involvement& involvement,
-                       bool is_outermost_task) {
+void Backward::open_round_if_involved(const std::shared_ptr<Wrapper>& wrapper,
+                                      const Involvement& involvement, bool is_outermost_task) {
   if (involvement.is_no_sync) participant(wrapper).part = Participant::kNoSync;
   if (!involvement.round) return;
   const std::lock_guard lock(wrapper->connection->mutex);
@@ -170,19 +186,19 @@ void Backward::take_in(const std::shared_ptr<Wrapper>& wrapper, const Involvemen
     if (wrapper->reducer.round()) participant(wrapper).part = Participant::kRound;
   });
   wrapper->open_round_in_backward(*involvement.round, is_outermost_task);
-  for (const Communication& earlier : communications_) tell(*wrapper, earlier);
+  for (const Communication& earlier : communications_) report_communication(*wrapper, earlier);
 }
 
-void Backward::reach(const std::shared_ptr<Wrapper>& wrapper, const Forward* output_of,
-                     std::optional<int> id) {
+void Backward::on_hook(const std::shared_ptr<Wrapper>& wrapper, const Forward* output_of,
+                       std::optional<int> id) {
   const std::lock_guard lock(mutex_);
   if (watch_current_task()) {
     open_rounds_in_graph(wrapper.get(), output_of);
   } else if (participant(wrapper).part != Participant::kRound) {
-    take_in(wrapper, wrapper->involvement_at_hook(output_of), false);
+    open_round_if_involved(wrapper, wrapper->involvement_at_hook(output_of), false);
   }
-  std::optional<int>& first_marked = participant(wrapper).first_marked;
-  if (!first_marked) first_marked = id;
+  std::optional<int>& first_accumulated = participant(wrapper).first_accumulated;
+  if (!first_accumulated) first_accumulated = id;
   const CallInfo* const call = CallInfo::current();
   if (call && call->calling_node) wrapper->note_reentry(*call->calling_node);
 }
@@ -190,9 +206,13 @@ void Backward::reach(const std::shared_ptr<Wrapper>& wrapper, const Forward* out
 void Backward::before_communication(const Communication& communication) {
   const std::lock_guard lock(mutex_);
   if (watch_current_task()) open_rounds_in_graph(nullptr, nullptr);
+  // Peers that have their turn launch buckets before this collective, so this rank must too.
+  if (communication.group_size > 1 && !communication.is_point_to_point) {
+    start_first_group(Urgency::kMustFinish);
+  }
   if (running_tasks_ > 0) communications_.push_back(communication);
   for (const Participant& each : participants_) {
-    if (each.part == Participant::kRound) tell(*each.wrapper, communication);
+    if (each.part == Participant::kRound) report_communication(*each.wrapper, communication);
   }
 }
 
@@ -202,7 +222,7 @@ void Backward::wait_for(c10d::Work& work) {
   if (groups.empty()) return;
   Wrapper& wrapper = *groups.front().front();
   const std::lock_guard connection_lock(wrapper.connection->mutex);
-  wrapper.reducer.communicate([&] { wrapper.reducer.group().block_until_complete(work); });
+  wrapper.reducer.wait_for_model_collective(work);
 }
 
 void Backward::note_error(const std::exception_ptr& error) {
@@ -218,7 +238,7 @@ void Backward::note_error(const std::exception_ptr& error) {
 // In order of construction, but for a group that has begun to launch, which comes first.
 std::vector<Wrappers> Backward::rounds_by_group() const {
   std::vector<Wrappers> groups;
-  for (const auto& [wrapper, part, first_marked] : participants_) {
+  for (const auto& [wrapper, part, first_accumulated] : participants_) {
     if (part != Participant::kRound) continue;
     auto group = groups.begin();
     while (group != groups.end() && group->front()->connection != wrapper->connection) ++group;
@@ -264,12 +284,12 @@ void Backward::end(bool has_failed) {
   const std::exception_ptr error = close_groups(groups, has_failed);
   if (has_failed) return;  // The backward's own exception is on its way to the user.
   if (error) std::rethrow_exception(error);
-  for (const auto& [wrapper, part, first_marked] : participants) {
+  for (const auto& [wrapper, part, first_accumulated] : participants) {
     const std::lock_guard connection_lock(wrapper->connection->mutex);
     if (part == Participant::kRound) wrapper->after_round();
     // A round that is open now belongs to another thread's backward, and has these gradients too.
-    if (part == Participant::kBypassed && first_marked && !wrapper->reducer.round()) {
-      wrapper->warn_bypassed(*first_marked);
+    if (part == Participant::kBypassed && first_accumulated && !wrapper->reducer.round()) {
+      wrapper->warn_bypassed(*first_accumulated);
     }
   }
 }

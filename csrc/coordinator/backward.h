@@ -8,7 +8,7 @@
 
 #include <condition_variable>
 
-#include "coordinator/wrapper.h"
+#include "coordinator/turns.h"
 
 namespace flexreduce {
 
@@ -43,8 +43,8 @@ class Backward : public std::enable_shared_from_this<Backward> {
   static std::shared_ptr<Backward> current();
 
   // One of the wrapper's hooks is running: on an output of this forward, or on this parameter.
-  void reach(const std::shared_ptr<Wrapper>& wrapper, const Forward* output_of,
-             std::optional<int> id);
+  void on_hook(const std::shared_ptr<Wrapper>& wrapper, const Forward* output_of,
+               std::optional<int> id);
   void before_communication(const Communication& communication);
   // Blocks until the model's collective has completed, and meanwhile notices lost and failed ranks.
   void wait_for(c10d::Work& work);
@@ -58,14 +58,15 @@ class Backward : public std::enable_shared_from_this<Backward> {
 
     std::shared_ptr<Wrapper> wrapper;
     Part part = kBypassed;
-    std::optional<int> first_marked;
+    std::optional<int> first_accumulated;
   };
 
   bool watch_current_task();
   void open_rounds_in_graph(const Wrapper* reached, const Forward* output_of);
+  void start_first_group(Urgency urgency);
   Participant& participant(const std::shared_ptr<Wrapper>& wrapper);
-  void take_in(const std::shared_ptr<Wrapper>& wrapper, const Involvement& involvement,
-               bool is_outermost_task);
+  void open_round_if_involved(const std::shared_ptr<Wrapper>& wrapper,
+                              const Involvement& involvement, bool is_outermost_task);
   std::vector<Wrappers> rounds_by_group() const;
   void task_succeeded();
   void task_failed() noexcept;

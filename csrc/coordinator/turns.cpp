@@ -5,6 +5,10 @@
 namespace flexreduce {
 namespace {
 
+// A peer may be waiting, before its own backward, for something that this rank's backward sends.
+// So a rank that gets no answer goes on with its buckets held, and finishes the turn later.
+constexpr double kSecondsToWaitAtOpen = 2;
+
 struct Turn {
   TurnDecision decision;
   Bits joined_ranks;
@@ -49,17 +53,19 @@ int source_of_buffers(const Wrapper& wrapper, const Bits& joined_ranks) {
 }
 
 // Takes one turn on behalf of `own`, and carries out the steps that need nothing of the caller.
+// If an earlier request is still unanswered, it finishes that turn instead.
 Turn take_turn(const Wrappers& own, const TurnRequest& request) {
   Wrapper& first = *own.front();
   Turn turn;
   first.reducer.communicate([&] {
     if (!first.connection->is_connected()) first.callbacks->connect_group();
     Channel& channel = first.connection->channel();
-    const TurnRequest merged =
-        TurnRequest::decode(channel.exchange(Topic::kTurn, request.encode()));
+    if (!channel.is_running()) channel.start(Topic::kTurn, request.encode());
+    const TurnRequest merged = TurnRequest::decode(channel.finish());
     turn = {decide(merged), merged.joined_ranks};
     if (turn.decision.step == TurnDecision::kConnectCopy) {
-      copy_of(turn.decision.wrapper, own)->callbacks->connect_wrapper();
+      const auto mismatch = copy_of(turn.decision.wrapper, own)->callbacks->connect_wrapper();
+      if (mismatch) throw Fault(Fault::kRefused, *mismatch);
     } else if (turn.decision.step == TurnDecision::kBroadcastBuffers) {
       const auto wrapper = with_number(first.all_on_group(), turn.decision.wrapper);
       wrapper->broadcast_buffers(source_of_buffers(*wrapper, turn.joined_ranks));
@@ -146,22 +152,43 @@ std::shared_ptr<Wrapper> start_next_round(const Wrappers& open,
   }
 }
 
+// Returns whether all ranks have answered in time.
+bool ask_with_patience(Wrapper& wrapper, const TurnRequest& request) {
+  bool is_answered = false;
+  wrapper.reducer.communicate([&] {
+    wrapper.connection->channel().start(Topic::kTurn, request.encode());
+    is_answered = wrapper.connection->channel().wait_for(kSecondsToWaitAtOpen);
+  });
+  return is_answered;
+}
+
 }  // namespace
 
-void start_first_round(const Wrappers& open) {
+void start_first_round(const Wrappers& open, Urgency urgency) {
   Wrappers connected;
   std::copy_if(open.begin(), open.end(), std::back_inserter(connected), is_connected);
   if (connected.empty()) return;
+  Wrapper& first = *connected.front();
   for (;;) {
-    if (!needs_turn(*connected.front())) return connected.front()->start_round_at_open({});
-    if (!connected.front()->connection->allows_turns_in_backward) return;
+    if (!needs_turn(first)) return first.start_round_at_open({});
+    if (!first.connection->allows_turns_in_backward) return;
     TurnRequest request = request_for_rounds(connected);
     request.may_open_more_rounds = true;
+    if (urgency == Urgency::kMayPutOff && !ask_with_patience(first, request)) return;
     const auto [decision, joined_ranks] = take_turn(connected, request);
     if (decision.step == TurnDecision::kAskAgain) return;
     if (decision.step != TurnDecision::kRound) continue;
     return with_number(connected, decision.wrapper)->start_round_at_open(joined_ranks);
   }
+}
+
+bool has_put_off_turn(const Wrappers& open) {
+  const auto is_waiting = [](const auto& wrapper) {
+    return wrapper->reducer.round()->state() == RoundState::kWaiting;
+  };
+  Connection& connection = *open.front()->connection;
+  return connection.is_connected() && connection.channel().is_running() &&
+         std::all_of(open.begin(), open.end(), is_waiting);
 }
 
 void close_rounds(Wrappers open, const std::optional<Fault>& failure) {
@@ -193,11 +220,10 @@ void broadcast_due_buffers(const std::shared_ptr<Wrapper>& wrapper) {
   ask_for(wrapper, &TurnRequest::buffers, TurnDecision::kBroadcastBuffers);
 }
 
-void run_buffer_hook(const std::shared_ptr<Wrapper>& wrapper) {
-  if (current_task() != kNoTask || (is_connected(wrapper) && !needs_turn(*wrapper))) {
-    return wrapper->callbacks->broadcast_buffers(0, false);
-  }
+bool run_buffer_hook_in_turn(const std::shared_ptr<Wrapper>& wrapper) {
+  if (current_task() != kNoTask || (is_connected(wrapper) && !needs_turn(*wrapper))) return false;
   ask_for(wrapper, &TurnRequest::buffers, TurnDecision::kBroadcastBuffers);
+  return true;
 }
 
 void announce_no_round(const std::shared_ptr<Wrapper>& wrapper) {

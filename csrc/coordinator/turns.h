@@ -12,8 +12,11 @@
 
 namespace flexreduce {
 
-// These rounds have just opened. Starts one of them, if every rank can run it now.
-void start_first_round(const Wrappers& open);
+enum class Urgency { kMayPutOff, kMustFinish };
+
+// These rounds are open in a running backward. Starts one of them, if every rank can run it now.
+void start_first_round(const Wrappers& open, Urgency urgency);
+bool has_put_off_turn(const Wrappers& open);
 // Closes these rounds, beginning with one that has started. An error in one is raised on every
 // rank, and then the caller must discard the rest.
 void close_rounds(Wrappers open, const std::optional<Fault>& failure);
@@ -22,8 +25,9 @@ void run_round_by_hand(const std::shared_ptr<Wrapper>& wrapper);
 
 // For a forward. Only the first after a round broadcasts, so ranks may run any number of forwards.
 void broadcast_due_buffers(const std::shared_ptr<Wrapper>& wrapper);
-// For a forward of a wrapper with a buffer hook, which runs every time.
-void run_buffer_hook(const std::shared_ptr<Wrapper>& wrapper);
+// For a forward of a wrapper with a buffer hook, which runs every time. Returns false if that
+// needs no turn, and then leaves the hook to the caller.
+bool run_buffer_hook_in_turn(const std::shared_ptr<Wrapper>& wrapper);
 
 // Tells the ranks that have joined that this forward will have no round.
 void announce_no_round(const std::shared_ptr<Wrapper>& wrapper);

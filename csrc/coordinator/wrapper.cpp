@@ -68,6 +68,21 @@ Wrappers Wrapper::all_on_group() const {
   return found;
 }
 
+bool Wrapper::has_other_wrappers() const {
+  const Wrappers others = all_on_group();
+  return std::any_of(others.begin(), others.end(), [this](const auto& other) {
+    // An unused copy of this wrapper, as for an average of its weights, is not worth a turn a step.
+    return other.get() != this && (other->reducer.number() > 0 || other->origin != origin);
+  });
+}
+
+void Wrapper::finish_connecting() {
+  reducer.communicate([&] {
+    connection->has_several_wrappers = connection->channel().greatest(has_other_wrappers());
+  });
+  reducer.take_number();
+}
+
 void Wrapper::update_parameters(const NamedTensors& parameters) {
   reducer.registry().update(parameters);
   track_parameters();
@@ -93,6 +108,7 @@ void Wrapper::free_removed_parameters() {
 }
 
 void Wrapper::begin_forward() {
+  if (join_rules_) connection->announce_progress();
   if (at::GradMode::is_enabled()) reducer.reserve_buckets();
   begin_recording_forward();
 }
@@ -114,6 +130,7 @@ void Wrapper::broadcast_buffers(int source) {
 void Wrapper::set_join_rules(std::optional<JoinRules> rules) {
   join_rules_ = rules;
   joined_ranks_ = {};
+  shared_means_.clear();
 }
 
 void Wrapper::open_round(RoundKind kind, HoldReason reason) {
@@ -149,24 +166,59 @@ void Wrapper::start_round_at_close(const Bits& joined_ranks) {
 }
 
 void Wrapper::start_round(const Bits& joined_ranks, HoldReason reason) {
-  int divisor = connection->ranks.size();
+  int divisor = connection->ranks.size(), active_ranks = divisor;
+  joined_ranks.for_each([&](int) { --active_ranks; });
   if (join_rules_) {
     joined_ranks_ = joined_ranks;
-    if (join_rules_->divides_by_active_ranks) joined_ranks.for_each([&](int) { --divisor; });
+    if (join_rules_->divides_by_active_ranks) divisor = active_ranks;
   }
+  // A comm hook divides by the size of the group, whatever the divisor.
+  const bool has_comm_hook = !reducer.transport().abilities().allows_repair;
+  undo_shared_means(has_comm_hook ? connection->ranks.size() : divisor, active_ranks);
   reducer.start_round(divisor, reason);
+}
+
+void Wrapper::note_shared_means() {
+  shared_means_.clear();
+  if (!joined_ranks_.any()) return;
+  for (const auto& other : all_on_group()) {
+    if (other.get() == this) continue;
+    for (Parameter& parameter : reducer.registry().all()) {
+      const at::Tensor& gradient = parameter.grad();
+      if (!gradient.defined() || !other->tracks(parameter.tensor)) continue;
+      shared_means_.emplace_back(gradient.getIntrusivePtr(), gradient._version());
+    }
+  }
+}
+
+// A parameter in two wrappers is averaged twice. That changes nothing, unless ranks that have
+// joined bring zeros to the second round. So a mean that nothing has touched is scaled up first.
+void Wrapper::undo_shared_means(int divisor, int active_ranks) {
+  if (divisor == active_ranks || reducer.round()->kind() == RoundKind::kJoined) return;
+  std::set<std::pair<const c10::TensorImpl*, int64_t>> means;
+  for (const auto& other : all_on_group()) {
+    if (other.get() == this) continue;
+    for (const auto& [mean, version] : other->shared_means_) {
+      means.emplace(mean._unsafe_get_target(), version);
+    }
+  }
+  if (means.empty()) return;
+  const at::NoGradGuard no_grad;
+  for (Parameter& parameter : reducer.registry().all()) {
+    const at::Tensor& gradient = parameter.grad();
+    if (gradient.defined() && means.count({gradient.unsafeGetTensorImpl(), gradient._version()})) {
+      gradient.mul_(static_cast<double>(divisor) / active_ranks);
+    }
+  }
 }
 
 void Wrapper::close_round(const std::optional<Fault>& failure) {
   Summary mine;
   mine.set_if(Summary::kKeepBuffers,
               !wants_buffers_ && reducer.round()->kind() != RoundKind::kJoined);
-  for (const auto& other : all_on_group()) {
-    // An unused copy of this wrapper, as for an average of its weights, is not worth a turn a step.
-    const bool may_be_used = other->reducer.number() > 0 || other->origin != origin;
-    mine.set_if(Summary::kHasOtherWrappers, other.get() != this && may_be_used);
-  }
+  mine.set_if(Summary::kHasOtherWrappers, has_other_wrappers());
   const Summary merged = reducer.close_round(mine.flags, failure);
+  note_shared_means();
   are_buffers_due_ = !merged.has(Summary::kKeepBuffers);
   connection->has_several_wrappers = merged.has(Summary::kHasOtherWrappers);
   connection->allows_turns_in_backward = reducer.schedule().can_order_communication();
@@ -188,17 +240,18 @@ void Wrapper::warn_bypassed(int id) {
 }
 
 void Wrapper::reached(const Forward* output_of, std::optional<int> id) {
-  Backward::current()->reach(std::static_pointer_cast<Wrapper>(shared_from_this()), output_of, id);
+  Backward::current()->on_hook(std::static_pointer_cast<Wrapper>(shared_from_this()), output_of,
+                               id);
 }
 
-void Wrapper::before_mark(int id) {
+void Wrapper::before_accumulating(int id) {
   const std::lock_guard lock(connection->mutex);  // Each device has its own autograd thread.
-  reducer.before_mark(id);
+  reducer.before_accumulating(id);
 }
 
-void Wrapper::after_mark(int id) {
+void Wrapper::after_accumulating(int id) {
   const std::lock_guard lock(connection->mutex);
-  reducer.after_mark(id);
+  reducer.after_accumulating(id);
 }
 
 void Wrapper::mark_ready(int id) {

@@ -9,7 +9,7 @@ namespace flexreduce {
 // How a wrapper behaves inside one `Join` block.
 struct JoinRules {
   bool divides_by_active_ranks;
-  // Joinables that are not ours take their part once for each forward, so a repeat has no place.
+  // Their join hooks run once for each forward, so a joined rank cannot follow a second backward.
   bool has_other_joinables;
 };
 
@@ -22,7 +22,8 @@ class Wrapper final : public Observer {
     GroupPtr group;
     c10::Device home;
     int world_size;  // Of the default group.
-    int origin;      // Which call of the constructor on this group made it, or what it copies.
+    // Numbers the calls of FlexDDP's constructor on this group. A copy keeps its original's.
+    int origin;
     Options options;
   };
 
@@ -35,9 +36,11 @@ class Wrapper final : public Observer {
   // Those of them that use the same process group as this one, which is among them.
   std::vector<std::shared_ptr<Wrapper>> all_on_group() const;
 
+  // The ranks have agreed that this is the same wrapper on all of them. It is a collective.
+  void finish_connecting();
   void update_parameters(const NamedTensors& parameters);
   void begin_forward();
-  // Follows new accumulators and streams, for the backward to come.
+  // Hooks any new accumulators, and records the caller's current streams for the next backward.
   void prepare_for_backward(bool is_capturing);
 
   // A module's buffers are *due* from a round until they are next broadcast, unless some rank's
@@ -48,7 +51,7 @@ class Wrapper final : public Observer {
   void broadcast_buffers(int source);
   void wait_for_futures_after_round() { has_futures_ = true; }
 
-  // Nothing outside a `Join` block.
+  // The rules are empty outside a `Join` block.
   void set_join_rules(std::optional<JoinRules> rules);
   const std::optional<JoinRules>& join_rules() const { return join_rules_; }
 
@@ -77,18 +80,24 @@ class Wrapper final : public Observer {
           std::unique_ptr<Callbacks> callbacks);
 
   void reached(const Forward* output_of, std::optional<int> id) override;
-  void before_mark(int id) override;
-  void after_mark(int id) override;
+  void before_accumulating(int id) override;
+  void after_accumulating(int id) override;
   void mark_ready(int id) override;
   void hook_raised(const std::exception_ptr& error) override;
   void refuse_moved(int id, const std::string& was) override;
 
+  bool has_other_wrappers() const;
   void track_parameters();
   void free_removed_parameters();
+  void note_shared_means();
+  void undo_shared_means(int divisor, int active_ranks);
   void start_round(const Bits& joined_ranks, HoldReason reason);
 
   std::optional<JoinRules> join_rules_;
-  Bits joined_ranks_;                           // In the latest round of this `Join` block.
+  Bits joined_ranks_;  // In the latest round of this `Join` block.
+  // The gradients that the latest round gave to parameters that another wrapper has too, if ranks
+  // had joined, with their versions.
+  std::vector<std::pair<WeakTensor, int64_t>> shared_means_;
   HoldReason hold_reason_ = HoldReason::kNone;  // Of the open round.
   bool are_buffers_due_ = false;
   bool wants_buffers_ = false;

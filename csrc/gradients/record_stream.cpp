@@ -4,7 +4,7 @@
 #include <ATen/ops/record_stream_ops.h>
 #include <torch/library.h>
 
-#include "gradients/buffer.h"
+#include "gradients/bucket_storage.h"
 
 namespace flexreduce {
 namespace {
@@ -12,8 +12,8 @@ namespace {
 void record_stream(c10::DispatchKeySet keys, at::Tensor& tensor, c10::Stream stream) {
   const c10::DispatchKeySet below(c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::BackendSelect);
   at::_ops::record_stream::redispatch(keys & below, tensor, stream);
-  if (const Buffer* lender = Buffer::lender_of(tensor)) {
-    Buffer::note_recorded_stream(tensor, stream);
+  if (const BucketStorage* lender = BucketStorage::lender_of(tensor)) {
+    BucketStorage::note_recorded_stream(tensor, stream);
     lender->flat().record_stream(stream);  // The whole bucket may be freed before it is reused.
   }
 }

@@ -3,7 +3,7 @@
 #include <c10/core/Event.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
-#include "gradients/buffer.h"
+#include "gradients/bucket_storage.h"
 
 namespace flexreduce {
 namespace {
@@ -12,8 +12,8 @@ c10::Stream current_stream(c10::Device device) {
   return c10::impl::VirtualGuardImpl(device.type()).getStream(device);
 }
 
-// The event is recorded now, not at the mark, so it covers a repeated mark too. CUDA lets an event
-// be destroyed while a stream still waits for it.
+// The event is recorded now, not when autograd accumulated, so it covers a repeat too. CUDA lets an
+// event be destroyed while a stream still waits for it.
 void follow(const c10::Stream& follower, const c10::Stream& leader) {
   if (follower == leader) return;
   c10::Event event(leader.device_type());
@@ -54,7 +54,7 @@ void Streams::hand_back() const {
   for (const c10::Stream& caller : callers_) follow(caller, current_stream(caller.device()));
 }
 
-void Streams::follow_recorded(Buffer& buffer) {
+void Streams::follow_recorded(BucketStorage& buffer) {
   for (const c10::Stream& reader : buffer.take_recorded_streams()) {
     follow(current_stream(buffer.flat().device()), reader);
   }
@@ -68,7 +68,7 @@ void Streams::protect(const at::Tensor& tensor) {
   }
   if (!tensor.has_storage()) return;
   // The caching allocator ignores memory that is not its own, as a lease is not.
-  const Buffer* lender = Buffer::lender_of(tensor);
+  const BucketStorage* lender = BucketStorage::lender_of(tensor);
   const c10::DataPtr& memory = (lender ? lender->flat() : tensor).storage().data_ptr();
   c10::impl::VirtualGuardImpl(tensor.device().type())
       .recordDataPtrOnStream(memory, current_stream(tensor.device()));

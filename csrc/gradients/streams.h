@@ -8,7 +8,7 @@
 
 namespace flexreduce {
 
-class Buffer;
+class BucketStorage;
 
 class Streams {
  public:
@@ -28,7 +28,7 @@ class Streams {
   void hand_back() const;
 
   // Makes the current stream follow those that the user recorded on the buffer's freed gradients.
-  static void follow_recorded(Buffer& buffer);
+  static void follow_recorded(BucketStorage& buffer);
   // Keeps the allocator from reusing a tensor's memory before the current stream has got here.
   static void protect(const at::Tensor& tensor);
 

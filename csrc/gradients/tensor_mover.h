@@ -1,7 +1,7 @@
 // One round's gradients, on their way from `.grad` into the buckets and back.
 #pragma once
 
-#include "gradients/buffers.h"
+#include "gradients/bucket_storages.h"
 #include "gradients/streams.h"
 #include "host/connection.h"
 #include "schedule/round.h"
@@ -14,7 +14,7 @@ class TensorMover final : public GradientMover {
   struct Context {
     Registry& registry;
     const Schedule& schedule;
-    Buffers& buffers;
+    BucketStorages& buckets;
     Group& group;
     // A copy of a wrapper connects in its first round, and that may replace the transport.
     const std::unique_ptr<Transport>& transport;
@@ -69,7 +69,7 @@ class TensorMover final : public GradientMover {
   at::Tensor sendable(Parameter& parameter) const;
   bool can_live_in_slot(const Parameter& parameter, const at::Tensor& gradient) const;
   Packing prepare(int bucket, const std::vector<Write>& writes);
-  void move_into_slot(Buffer& buffer, const Write& write);
+  void move_into_slot(BucketStorage& buffer, const Write& write);
   void finish_sending();
   void publish_bucket(int bucket, const Bits& sent);
   void repair_dense(const std::vector<int>& indices, double scale);
@@ -77,7 +77,7 @@ class TensorMover final : public GradientMover {
 
   Registry& registry_;
   const Schedule& schedule_;
-  Buffers& buffers_;
+  BucketStorages& buckets_;
   const std::unique_ptr<Transport>& transport_;
   Group& group_;
   Connection& connection_;

@@ -96,7 +96,7 @@ void TensorMover::publish(const Bits& slots) {
 void TensorMover::publish_bucket(int bucket, const Bits& sent) {
   const std::vector<int>& indices = layout().buckets()[bucket].parameters;
   if (std::none_of(indices.begin(), indices.end(), [&](int index) { return sent[index]; })) return;
-  Buffer& buffer = buffers_[bucket];
+  BucketStorage& buffer = buckets_[bucket];
   Delivery delivery(buffer.flat());
   for (int index : indices) {
     if (!sent[index]) continue;

@@ -7,7 +7,7 @@
 namespace flexreduce {
 
 struct TensorMover::Packing {
-  Buffer& buffer;
+  BucketStorage& buffer;
   c10::ScalarType from;
   std::vector<Span> spans;
   std::vector<at::Tensor> copies;  // Of the gradients that a kernel could not read as they were.
@@ -16,7 +16,7 @@ struct TensorMover::Packing {
 TensorMover::TensorMover(Context context, RoundKind kind, std::vector<c10::Stream> caller_streams)
     : registry_(context.registry),
       schedule_(context.schedule),
-      buffers_(context.buffers),
+      buckets_(context.buckets),
       transport_(context.transport),
       group_(context.group),
       connection_(context.connection),
@@ -60,8 +60,8 @@ bool TensorMover::can_live_in_slot(const Parameter& parameter, const at::Tensor&
   }
   if (!gradient.defined() || gradient.requires_grad() || !gradient.has_storage()) return true;
   // A gradient that the user has placed, as in a flat buffer of their own, stays where it is.
-  return !gradient.is_view() &&
-         (parameter.is_fresh || Buffer::lender_of(gradient) || gradient.storage().use_count() == 1);
+  return !gradient.is_view() && (parameter.is_fresh || BucketStorage::lender_of(gradient) ||
+                                 gradient.storage().use_count() == 1);
 }
 
 Bits TensorMover::with_gradient() {
@@ -85,7 +85,7 @@ TensorMover::Packing TensorMover::prepare(int bucket, const std::vector<Write>& 
   const Signature& first = registry_[writes.front().index].signature;
   // The pack follows the gradients' producers, and the optimizer's last read of the bucket.
   streams_.join(first.device);
-  Packing packing{buffers_.writable(bucket, writes, *transport_), first.real_dtype(), {}, {}};
+  Packing packing{buckets_.writable(bucket, writes, *transport_), first.real_dtype(), {}, {}};
   if (!first.device.is_cpu()) {
     Streams::follow_recorded(packing.buffer);
     written_.push_back(packing.buffer.flat());
@@ -106,7 +106,7 @@ TensorMover::Packing TensorMover::prepare(int bucket, const std::vector<Write>& 
   return packing;
 }
 
-void TensorMover::move_into_slot(Buffer& buffer, const Write& write) {
+void TensorMover::move_into_slot(BucketStorage& buffer, const Write& write) {
   Parameter& parameter = registry_[write.index];
   const Slot& slot = layout().slot(write.index);
   const at::Tensor& gradient = write.gradient;

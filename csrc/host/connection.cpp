@@ -18,6 +18,8 @@ constexpr double kSecondsBeforeInterrupting = 2;
 // A peer's messages on two sockets may arrive out of order, but not by this much.
 constexpr double kSecondsBeforeComparingGroups = 3;
 
+constexpr std::chrono::seconds kTimeBetweenSignsOfProgress{1};
+
 thread_local int running_steps = 0;
 
 struct ConnectionList {
@@ -32,10 +34,12 @@ struct ConnectionList {
 };
 
 struct Announcement {
-  enum Kind : int64_t { kDropped, kFailure };
+  enum Kind : int64_t { kDropped, kFailure, kProgress };
 
   Kind kind;
-  int64_t value;      // The wrapper's number, or the count of the model's own collectives.
+  // The wrapper's number, the count of the model's collectives, or how many ranks the news has
+  // passed through.
+  int64_t value;
   int64_t exchanges;  // How many the sender's channel had seen.
 };
 
@@ -68,19 +72,16 @@ void Connection::connect_through_group(GroupPtr group, c10::Device home) {
   channel_ = std::make_unique<GroupChannel>(ranks, Group(std::move(group), home, *this));
 }
 
-int Connection::add_wrapper() {
-  has_several_wrappers = true;  // Until a round shows otherwise.
-  return ++wrapper_count_;
-}
+int Connection::add_wrapper() { return ++wrapper_count_; }
 
 bool Connection::is_used_by_this_thread() { return running_steps > 0; }
 
-void Connection::run(User& user, c10::function_ref<void()> step) {
+void Connection::run(Client& client, c10::function_ref<void()> step) {
   if (breakdown_) throw Fault(Fault::kLost, "this wrapper cannot go on, since " + *breakdown_);
-  User* const outer_user = std::exchange(user_, &user);
+  Client* const outer_client = std::exchange(client_, &client);
   ++running_steps;
   const auto restore = c10::make_scope_exit([&] {
-    user_ = outer_user;
+    client_ = outer_client;
     --running_steps;
   });
   try {
@@ -108,16 +109,21 @@ Fault Connection::explain(const GroupError& error) {
   } catch (const Fault& fault) {
     return fault;
   }
-  return {Fault::kLost,
-          c10::str("a collective failed on ", ranks.my_name(), ": ", user_->describe_absent_ranks(),
-                   ". The backend said: ", error.what())};
+  const std::string failure = "a collective failed on " + ranks.my_name();
+  try {
+    return {Fault::kLost, c10::str(failure, ": ", client_->describe_absent_ranks(),
+                                   ". The backend said: ", error.what())};
+  } catch (...) {  // That call enters Python, where Ctrl-C may be waiting.
+    break_down(failure);
+    throw;
+  }
 }
 
 void Connection::break_down(const std::string& reason) noexcept {
   if (breakdown_) return;
   breakdown_ = reason;
   if (sockets_) sockets_->give_up(reason);
-  user_->abort_group();
+  client_->abort_group();
 }
 
 void Connection::still_waiting(double seconds, int peer) {
@@ -127,11 +133,13 @@ void Connection::still_waiting(double seconds, int peer) {
   // The wait may be for a rank that first needs this one to pass a message on.
   if (channel_ && channel_->is_running()) channel_->progress();
   if (seconds >= kSecondsBeforeComparingGroups) check_same_group_as_previous_rank();
-  user_->still_waiting(seconds, peer);
+  pass_on_progress();
+  const std::chrono::duration<double> since_progress = Wait::Clock::now() - progress_heard_at_;
+  client_->still_waiting(std::min(seconds, since_progress.count()), peer);
 }
 
-// Groups take no turns with each other. If two have the same ranks and the same training loop, and
-// two ranks each wait in another of them, neither wait can ever end.
+// Nothing orders the wrappers of different process groups. If this rank waits in one group while
+// the previous rank waits in another, with the same ranks and training thread, they are deadlocked.
 void Connection::check_same_group_as_previous_rank() {
   if (!sockets_ || !sockets_->is_ahead_of_previous_rank()) return;
   const std::lock_guard list_lock(ConnectionList::get().mutex);
@@ -160,6 +168,32 @@ void Connection::announce_dropped(int wrapper) {
 void Connection::announce_failure(uint32_t collectives) {
   const Announcement news{Announcement::kFailure, collectives, exchanges()};
   if (sockets_) sockets_->notify(to_bytes(std::vector{news}));
+}
+
+void Connection::announce_progress() {
+  if (!sockets_ || Wait::Clock::now() - progress_announced_at_ < kTimeBetweenSignsOfProgress)
+    return;
+  progress_announced_at_ = Wait::Clock::now();
+  pass_on_progress();
+  sockets_->notify(to_bytes(std::vector{Announcement{Announcement::kProgress, 0, exchanges()}}));
+}
+
+// Every rank is within log2(N) steps from neighbour to neighbour, so the news goes no further.
+void Connection::pass_on_progress() {
+  if (!sockets_) return;
+  std::vector<SocketChannel::Notice>& notices = sockets_->notices;
+  std::optional<Announcement> nearest;
+  for (auto notice = notices.begin(); notice != notices.end();) {
+    const Announcement news = announcement_in(*notice);
+    const bool is_progress = news.kind == Announcement::kProgress;
+    if (is_progress && (!nearest || news.value < nearest->value)) nearest = news;
+    notice = is_progress ? notices.erase(notice) : std::next(notice);
+  }
+  if (!nearest) return;
+  progress_heard_at_ = Wait::Clock::now();
+  if (int64_t{1} << ++nearest->value < ranks.size()) {
+    sockets_->notify(to_bytes(std::vector{*nearest}));
+  }
 }
 
 void Connection::check_not_dropped(int wrapper) const {

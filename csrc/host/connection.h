@@ -15,7 +15,7 @@ namespace flexreduce {
 class Connection final : public WaitMonitor {
  public:
   // The wrapper on whose behalf the connection is used.
-  class User : public WaitMonitor {
+  class Client : public WaitMonitor {
    public:
     // For when the ranks are out of step, so that the group's collectives may never complete.
     virtual void abort_group() noexcept = 0;
@@ -32,9 +32,13 @@ class Connection final : public WaitMonitor {
   Channel& channel() { return *channel_; }
   int64_t exchanges() const { return channel_ ? channel_->exchanges() : 0; }
 
+  // The totals when a round last closed, so that the next one in a backward counts only its own.
+  int64_t exchanges_at_last_close = 0;
+  double seconds_waited_at_last_close = 0;
+
   // Runs a step that involves other ranks. A Fault that all of them share leaves them in step.
   // After any other error they are not, so the peers are told, and no later step runs.
-  void run(User& user, c10::function_ref<void()> step);
+  void run(Client& client, c10::function_ref<void()> step);
   // Whether this thread is inside `run`, so that a collective is ours and not the model's.
   static bool is_used_by_this_thread();
 
@@ -48,6 +52,8 @@ class Connection final : public WaitMonitor {
   // These tell the neighbours what they could otherwise only learn from the timeout.
   void announce_dropped(int wrapper);
   void announce_failure(uint32_t collectives);
+  // This rank is busy with forwards that need no other rank, so a wait for it is not a stall.
+  void announce_progress();
   // Throws if a neighbour has dropped this wrapper.
   void check_not_dropped(int wrapper) const;
   // Throws if a neighbour's backward has raised before it had issued this many of the model's own
@@ -57,7 +63,7 @@ class Connection final : public WaitMonitor {
   // Guards this object and the reducers that use it. Nobody may wait for it with the GIL held.
   std::recursive_mutex mutex;
   const Ranks ranks;
-  // These come from the latest round on the group, and are the same on every rank.
+  // These come from the latest round or new wrapper on the group, and are the same on every rank.
   bool has_several_wrappers = false;  // On some rank.
   // Whether a rank may wait for a turn in the middle of backward. If the ranks have no shared count
   // of the model's communication, a peer may be blocked in that, and waiting for this rank.
@@ -65,14 +71,17 @@ class Connection final : public WaitMonitor {
 
  private:
   void still_waiting(double seconds, int peer) override;
+  void pass_on_progress();
   void check_same_group_as_previous_rank();
   Fault explain(const GroupError& error);
   void break_down(const std::string& reason) noexcept;
 
   std::unique_ptr<Channel> channel_;
   SocketChannel* sockets_ = nullptr;  // The channel, if it is one.
-  User* user_ = nullptr;
+  Client* client_ = nullptr;
   std::atomic<std::thread::id> training_thread_ = std::this_thread::get_id();
+  Wait::Clock::time_point progress_announced_at_;
+  Wait::Clock::time_point progress_heard_at_;
   int wrapper_count_ = 0;
   std::optional<std::string> breakdown_;
 };

@@ -3,6 +3,7 @@
 #include <poll.h>
 
 #include <cerrno>
+#include <limits>
 
 #include "schedule/fault.h"
 
@@ -41,15 +42,21 @@ void SocketChannel::progress() {
 }
 
 Bytes SocketChannel::end() {
+  wait_for(std::numeric_limits<double>::infinity());
+  return std::move(merged_);
+}
+
+bool SocketChannel::wait_for(double seconds) {
   const auto is_sending = [](const auto& link) { return link->has_unsent(); };
   Wait wait(monitor_);
   for (take_hops(); !is_done() || std::any_of(links_.begin(), links_.end(), is_sending);
        take_hops()) {
     if (!is_done() && incoming(hop_).closed_at) throw_lost(incoming(hop_));
+    if (wait.seconds() >= seconds) return false;
     wait.tick(is_done() ? -1 : incoming(hop_).peer);
     if (is_done() || incoming(hop_).frames.empty()) pump(Wait::kTick);
   }
-  return std::move(merged_);
+  return true;
 }
 
 void SocketChannel::take_hops() {

@@ -18,7 +18,9 @@ class PythonCallbacks final : public Callbacks {
   }
 
   void connect_group() override { call<void>("connect_group"); }
-  void connect_wrapper() override { call<void>("connect_wrapper"); }
+  std::optional<std::string> connect_wrapper() override {
+    return call<std::optional<std::string>>("connect_wrapper");
+  }
   void broadcast_buffers(int source, bool is_in_backward) override {
     call<void>("broadcast_buffers", source, is_in_backward);
   }

@@ -16,7 +16,7 @@ class ArrivalOrder {
 
  private:
   std::vector<int> order_;
-  std::vector<int> position_;
+  std::vector<int> place_in_order_;
 };
 
 }  // namespace flexreduce

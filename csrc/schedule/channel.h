@@ -60,6 +60,8 @@ class Channel {
     ++finished_;
     return end();
   }
+  // Returns false if `finish` would still have to wait after this long.
+  virtual bool wait_for(double /*seconds*/) { return true; }
   // Whether an exchange has been started, and nothing is waiting for it yet.
   bool is_running() const { return started_ > finished_; }
   // False if an exchange is itself a collective, whose place among the others must be agreed.

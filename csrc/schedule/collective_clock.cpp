@@ -21,7 +21,8 @@ uint32_t CollectiveClock::position(int bucket) const {
 }
 
 void CollectiveClock::learn(const Summary& merged) {
-  if (merged.has(Summary::kOtherCommunication)) {
+  // The counts differ if a rank that skips backward issues the model's collectives by hand.
+  if (merged.has(Summary::kOtherCommunication) || merged.fewest_collectives < merged.collectives) {
     // Launching beside such communication can deadlock NCCL, so one that returns is held for
     // longer.
     if (!expects_other_communication()) rounds_to_hold_ *= 4;

@@ -29,7 +29,7 @@ constexpr const char* describe(HoldReason reason) {
     case HoldReason::kNone:
       break;
     case HoldReason::kFirstRound:
-      return "the first round looks for other collectives";
+      return "the first round learns whether the model has collectives of its own";
     case HoldReason::kOtherCommunication:
       return "backward has other collectives or sends that not all ranks take part in "
              "(static_graph=True overlaps them, as long as all ranks run the same graph)";

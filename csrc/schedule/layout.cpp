@@ -51,10 +51,10 @@ void Layout::add_bucket(const std::vector<int>& parameters, const std::vector<It
                         int alignment) {
   Bucket bucket{parameters, 0, items[parameters.front()].element_bytes};
   const int64_t step = std::max(1, alignment / bucket.element_bytes);
-  int position = 0;
+  int index_in_bucket = 0;
   for (int parameter : parameters) {
     const int64_t offset = (bucket.count + step - 1) / step * step;
-    slots_[parameter] = {static_cast<int>(buckets_.size()), position++, offset,
+    slots_[parameter] = {static_cast<int>(buckets_.size()), index_in_bucket++, offset,
                          items[parameter].count};
     slotted_.set(parameter);
     bucket.count = offset + items[parameter].count;
@@ -88,7 +88,7 @@ double Layout::delay(const std::vector<int>& arrivals) const {
   return now > 0 ? waited / (now * now) : 0;
 }
 
-Bits Layout::bridge(const Bits& wanted, int64_t gap_bytes) const {
+Bits Layout::with_small_gaps(const Bits& wanted, int64_t gap_bytes) const {
   Bits plan = wanted & slotted_;
   for (const Bucket& bucket : buckets_) {
     const Slot* previous = nullptr;
@@ -97,7 +97,7 @@ Bits Layout::bridge(const Bits& wanted, int64_t gap_bytes) const {
       const Slot& next = slots_[parameter];
       if (previous &&
           (next.offset - previous->offset - previous->count) * bucket.element_bytes <= gap_bytes) {
-        for (int at = previous->position + 1; at < next.position; ++at) {
+        for (int at = previous->index_in_bucket + 1; at < next.index_in_bucket; ++at) {
           plan.set(bucket.parameters[at]);
         }
       }

@@ -20,14 +20,15 @@ struct Item {
 
 struct BucketSizes {
   std::vector<int64_t> capacities;  // In bytes, by position. The final one repeats.
-  int64_t last = 0;                 // Nothing hides the last bucket, so it is kept this small.
+  // The last bucket's limit in bytes. No computation overlaps its all-reduce, so it is kept small.
+  int64_t last = 0;
   size_t most_slots = SIZE_MAX;
   int alignment = 1;  // Of slots, in bytes.
 };
 
 struct Slot {
   int bucket = -1;
-  int position = 0;
+  int index_in_bucket = 0;
   int64_t offset = 0;
   int64_t count = 0;
 };
@@ -57,8 +58,9 @@ class Layout {
   // How long the average byte of these arrivals waits for its launch, as a share of the backward.
   double delay(const std::vector<int>& arrivals) const;
 
-  // `wanted`, plus the slots in gaps that are cheaper to send than to start a collective after.
-  Bits bridge(const Bits& wanted, int64_t gap_bytes) const;
+  // Returns `wanted`, plus the slots in each gap of at most `gap_bytes`, since sending those costs
+  // less than one more all-reduce.
+  Bits with_small_gaps(const Bits& wanted, int64_t gap_bytes) const;
   // The stretches of a bucket that hold the planned slots.
   std::vector<Run> runs(int bucket, const Bits& plan) const;
 

@@ -41,12 +41,12 @@ void Round::start(Channel& channel, int divisor, HoldReason reason) {
   if (!plan_) ask_for_plan(expected | mover_.with_gradient());
 }
 
-void Round::begin_mark(int parameter) {
+void Round::begin_accumulating(int parameter) {
   if (handle(RoundEvent::kGradient) == RoundState::kWaiting) return;
   if (const int bucket = schedule_.layout().bucket_of(parameter); bucket >= 0) ++pending_[bucket];
 }
 
-void Round::end_mark(int parameter) {
+void Round::end_accumulating(int parameter) {
   const RoundState state = handle(RoundEvent::kGradient);
   arrivals_.push_back(parameter);
   note_ready_at(parameter);
@@ -76,7 +76,8 @@ void Round::note_ready_at(int parameter) {
 
 void Round::before_collective() {
   // What a forced bucket lacks is repaired, and a comm hook's bucket cannot be.
-  const bool catches_up = schedule_.policy().is_fixed && !schedule_.clock().expects_collectives();
+  const bool catches_up =
+      schedule_.policy().has_fixed_layout && !schedule_.clock().expects_collectives();
   const RoundState state = handle(catches_up ? RoundEvent::kCatchUp : RoundEvent::kCollective);
   if (state == RoundState::kLaunching || state == RoundState::kPaused) {
     agreed_plan();  // The collective may block this thread, and peers may need its part of the

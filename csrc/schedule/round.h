@@ -13,8 +13,8 @@
 
 namespace flexreduce {
 
-// Does to the gradients what a round decides. The reducer's moves tensors, and the tests' moves
-// numbers.
+// Does to the gradients what a round decides. `TensorMover` implements it with tensors, and the C++
+// tests with integers.
 class GradientMover {
  public:
   virtual ~GradientMover() = default;
@@ -59,12 +59,12 @@ class Round {
   // Names a parameter once for each call of `mark_ready` that is to come for it.
   void expect(std::vector<int> parameters) { expected_ = std::move(parameters); }
 
-  // The round's turn has come. `reason` is the caller's own for holding buckets, if it has one.
-  // Unless that makes the round hold them on every rank, no gradient may have arrived yet.
+  // All ranks know that this round is the group's next. `reason` is the caller's own for holding
+  // buckets, if it has one. A bucket whose gradients came before this launches only when forced.
   void start(Channel& channel, int divisor, HoldReason reason);
   // These bracket an accumulation, during which the parameter's bucket is not ready.
-  void begin_mark(int parameter);
-  void end_mark(int parameter);
+  void begin_accumulating(int parameter);
+  void end_accumulating(int parameter);
   void mark_ready(int parameter);
   // The model is about to issue a collective of its own, on a group that holds all our ranks.
   void before_collective();

@@ -22,15 +22,17 @@ Outcome Round::close(uint16_t flags, const std::optional<Fault>& failure) {
   mine = begin_summary(flags, failure.has_value());
   agreed_plan();
 
-  // After a failure, the peers may be in one of the model's own collectives, and a bucket would be
-  // paired with that. Where it can, a rank that has failed launches only when it has heard from all
-  // of them. A comm hook may keep them waiting for its bucket, so there all compare counts first.
+  // After a failure, peers may be inside one of the model's collectives, and a bucket's all-reduce
+  // would be matched with it. So on Gloo a failed rank launches only after the close message. A
+  // comm hook can block peers before that message, so then all ranks first compare their counts of
+  // collectives.
   const Policy& policy = schedule_.policy();
-  if (policy.is_fixed && schedule_.reason_to_hold() != HoldReason::kNone) {
+  if (policy.has_fixed_layout && schedule_.reason_to_hold() != HoldReason::kNone) {
     const Bytes counts = channel_->exchange(Topic::kClose, mine.encode(parameters));
     check_collectives_match(mine, Summary::decode(counts, parameters));
   }
-  const bool launches_last = failure && policy.never_blocks_host && channel_->is_apart_from_group();
+  const bool launches_last =
+      failure && policy.can_close_before_launching && channel_->is_apart_from_group();
   if (!launches_last) launch_until(bucket_count());
 
   std::optional<Fault> error = failure;
@@ -67,7 +69,7 @@ Summary Round::begin_summary(uint16_t flags, bool has_failed) const {
   const bool missed_collectives = hold_reason_ == HoldReason::kInnerBackward && collectives_ > 0;
   summary.set_if(Summary::kOtherCommunication, other_communications_ > 0 || missed_collectives);
   summary.least_graph_hash = summary.greatest_graph_hash = hash_of(arrivals_);
-  summary.collectives = collectives_;
+  summary.collectives = summary.fewest_collectives = collectives_;
   if (has_failed) summary.collectives_before_failure = collectives_;
   if (collectives_ > 0) summary.ready_at.resize(bucket_count());
   for (size_t parameter = 0; parameter < ready_at_.size(); ++parameter) {

@@ -23,13 +23,13 @@ enum class RoundState {
 };
 
 enum class RoundEvent {
-  // The round gets its turn on the process group, with or without a reason to hold its buckets.
+  // The round starts, with or without a reason to hold its buckets.
   kStartHolding,
   kStartPaused,
   kStartLaunching,
   kGradient,            // Autograd adds to a gradient, or an expected one is ready.
   kCollective,          // The model is about to issue a collective that every rank issues.
-  kCatchUp,             // The same, when a bucket that is not ready must not be forced.
+  kCatchUp,             // The same, unexpected, under a comm hook: ranks launch what any has.
   kOtherCommunication,  // The model is about to communicate in a way that some ranks do not.
   kClose,               // Backward has ended or failed, or there was none.
   kCancel,              // An earlier round of the same backward has raised on every rank.

@@ -7,7 +7,8 @@ namespace {
 
 constexpr int kMostEqualRoundsNeeded = 64;
 constexpr int kBucketsPerGap = 64;
-constexpr int kRoundsPerReview = 7;  // Prime, so that it does not beat with an alternating graph.
+// It is prime, so that a model that cycles through a few graphs is not always checked on the same.
+constexpr int kRoundsPerReview = 7;
 constexpr double kWorthwhileDelay = 0.05;
 
 std::vector<int> only(const std::vector<int>& order, const Bits& kept) {
@@ -51,25 +52,26 @@ HoldReason Schedule::reason_to_hold() const {
   if (is_python_group_) return HoldReason::kPythonGroup;
   if (clock_.expects_other_communication()) return HoldReason::kOtherCommunication;
   // A collective forces buckets that are not ready, and a comm hook's cannot be repaired.
-  if (policy_.is_fixed && clock_.expects_collectives()) return HoldReason::kCommHook;
+  if (policy_.has_fixed_layout && clock_.expects_collectives()) return HoldReason::kCommHook;
   return HoldReason::kNone;
 }
 
 std::optional<Plan> Schedule::standing_plan() const {
-  if (policy_.skips_missing || policy_.is_fixed) return layout_.slotted();
+  if (policy_.skips_missing || policy_.has_fixed_layout) return layout_.slotted();
   if (equal_rounds_ >= equal_rounds_needed_) return plan_for(last_dense_);
   return std::nullopt;
 }
 
 Plan Schedule::plan_for(const Bits& wanted) const {
-  return layout_.bridge(wanted, policy_.sizes.capacities.back() / kBucketsPerGap);
+  return layout_.with_small_gaps(wanted, policy_.sizes.capacities.back() / kBucketsPerGap);
 }
 
 bool Schedule::observe_arrivals(const std::vector<int>& arrivals) {
-  if (policy_.is_fixed && completed_rounds_ > 0) return false;
+  if (policy_.has_fixed_layout && completed_rounds_ > 0) return false;
   arrival_order_.observe(arrivals);
   if (completed_rounds_ < next_reorder_round_) return false;
-  // The first guess is put right in full. After that a new layout must earn its new buffers.
+  // After the first round any better grouping is adopted. Later ones must cut the delay enough to
+  // justify allocating the buckets anew.
   if (completed_rounds_ > 0 && layout_.delay(arrivals) < kWorthwhileDelay) return false;
   if (completed_rounds_ > kRoundsPerReview && completed_rounds_ % kRoundsPerReview) return false;
   const Layout proposed = lay_out(arrival_order_.parameters(), layout_.slotted());
@@ -78,7 +80,7 @@ bool Schedule::observe_arrivals(const std::vector<int>& arrivals) {
 }
 
 bool Schedule::has_news_of(const Bits& removed) const {
-  return !policy_.is_fixed && !((removed & layout_.slotted()) == removed_as_reported_);
+  return !policy_.has_fixed_layout && !((removed & layout_.slotted()) == removed_as_reported_);
 }
 
 void Schedule::drop_slots(const Bits& removed, Channel& channel) {
@@ -102,7 +104,7 @@ void Schedule::learn(const Summary& merged, const Bits& dense, bool proposed_ord
   }
 
   const Bits without_slot = dense - layout_.slotted();
-  if (policy_.is_fixed && completed_rounds_ > 0) {
+  if (policy_.has_fixed_layout && completed_rounds_ > 0) {
     if (without_slot.any()) {
       Layout grown = layout_;
       grown.append(only(agreed_order_, without_slot), items_, policy_.sizes);

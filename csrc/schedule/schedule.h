@@ -19,12 +19,12 @@ struct Policy {
   // The transport itself skips slots that no rank has, so there is no plan to agree on.
   bool skips_missing = false;
   // Buckets go whole, and after the first round are only ever added: comm hooks keep state by them.
-  bool is_fixed = false;
+  bool has_fixed_layout = false;
   // Buckets are collectives, so all ranks must give them one order with the model's own.
   bool uses_process_group = true;
   // A bucket that one rank has yet to launch cannot keep the others from their close messages. That
   // is not so on a GPU, where anything that synchronises the device waits for the bucket.
-  bool never_blocks_host = false;
+  bool can_close_before_launching = false;
 };
 
 // The slots that travel in a round.

@@ -8,7 +8,7 @@ namespace flexreduce {
 Bytes Summary::encode(size_t parameters) const {
   MaximaAndBits message;
   message.maxima = {~least_graph_hash, greatest_graph_hash, collectives,
-                    ~collectives_before_failure};
+                    ~collectives_before_failure, ~fewest_collectives};
   message.maxima.insert(message.maxima.end(), ready_at.begin(), ready_at.end());
   const size_t width = (parameters + 7) / 8;
   Bytes sets = to_bytes(std::vector{flags});
@@ -26,7 +26,8 @@ Summary Summary::decode(const Bytes& bytes, size_t parameters) {
   summary.greatest_graph_hash = message.maxima[1];
   summary.collectives = message.maxima[2];
   summary.collectives_before_failure = ~message.maxima[3];
-  summary.ready_at.assign(message.maxima.begin() + 4, message.maxima.end());
+  summary.fewest_collectives = ~message.maxima[4];
+  summary.ready_at.assign(message.maxima.begin() + 5, message.maxima.end());
 
   const size_t width = (parameters + 7) / 8;
   Bytes sets = message.bits.bytes();

@@ -31,6 +31,7 @@ struct Summary {
   uint32_t least_graph_hash = 0;
   uint32_t greatest_graph_hash = 0;
   uint32_t collectives = 0;  // The model's own, in this backward: the most on any rank.
+  uint32_t fewest_collectives = 0;
   // The fewest that a rank had issued when its backward raised.
   uint32_t collectives_before_failure = UINT32_MAX;
   // By bucket, the count of those when it became ready. It is empty if there were none.

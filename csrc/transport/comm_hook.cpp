@@ -21,7 +21,7 @@ class CommHookTransport final : public Transport {
   Policy policy(const Setting& setting) const override {
     Policy policy;
     policy.sizes.capacities = setting.capacities_or({kMiB, 25 * kMiB});
-    policy.is_fixed = true;
+    policy.has_fixed_layout = true;
     return policy;
   }
 

@@ -12,14 +12,15 @@ namespace flexreduce {
 using GroupPtr = c10::intrusive_ptr<c10d::ProcessGroup>;
 using FuturePtr = c10::intrusive_ptr<c10::ivalue::Future>;
 
-// The group itself reported an error, which may be the echo of a peer's death.
+// The group itself reported an error, which may have been caused by a peer's death.
 struct GroupError : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
 class Group {
  public:
-  // Tensors on a device that the group does not serve travel through `home`.
+  // Tensors on a device that the group does not serve travel through `home`, which is the device of
+  // the module's first parameter.
   Group(GroupPtr group, c10::Device home, WaitMonitor& monitor);
 
   int rank() const { return group_->getRank(); }

@@ -21,7 +21,7 @@ class ProcessGroupTransport final : public Transport {
     policy.sizes.capacities = setting.capacities_or({kMiB, capacity});
     policy.sizes.last = std::min(kMiB, policy.sizes.capacities.back());
     policy.sizes.alignment = 16;
-    policy.never_blocks_host = setting.is_all_on_cpu && group_.uses_gloo_for(c10::kCPU);
+    policy.can_close_before_launching = setting.is_all_on_cpu && group_.uses_gloo_for(c10::kCPU);
     return policy;
   }
 
@@ -38,10 +38,10 @@ class ProcessGroupTransport final : public Transport {
   Group& group_;
 };
 
+const TransportRegistration kProcessGroup("process_group",
+                                          [](Group& group) -> std::unique_ptr<Transport> {
+                                            return std::make_unique<ProcessGroupTransport>(group);
+                                          });
+
 }  // namespace
-
-std::unique_ptr<Transport> make_process_group_transport(Group& group) {
-  return std::make_unique<ProcessGroupTransport>(group);
-}
-
 }  // namespace flexreduce

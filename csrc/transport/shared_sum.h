@@ -40,7 +40,7 @@ class SharedSum {
 
   // Never waits for a peer. The sources are not needed after it returns.
   void post(PostedBucket posted);
-  // Waits until all that was posted is summed. Returns the offers that were not, because some rank
+  // Waits until all that was posted is summed. Returns the buckets that were not, because some rank
   // had no shared memory for them. All ranks get the same ones, with their values in place.
   std::vector<PostedBucket> drain();
 

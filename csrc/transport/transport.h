@@ -1,4 +1,4 @@
-// A *transport* sums buckets across the ranks. Each is one .cpp file in this folder, and the code
+// A *transport* sums buckets across the ranks. Each has a .cpp file in this folder, and the code
 // that moves gradients knows of it only through this interface.
 //
 // In a round, every rank calls `start` for the same buckets in the same order, then `do_own_share`,
@@ -81,7 +81,14 @@ class Transport {
   virtual bool has_run_out_of_memory() const { return false; }
 };
 
-std::unique_ptr<Transport> make_process_group_transport(Group& group);
+// A transport that needs nothing but the group registers itself, by defining one of these.
+struct TransportRegistration {
+  using Factory = std::unique_ptr<Transport> (*)(Group& group);
+
+  TransportRegistration(const std::string& name, Factory factory);
+};
+
+std::unique_ptr<Transport> make_transport(const std::string& name, Group& group);
 // Takes ownership of the descriptor. Throws std::system_error if its file cannot be used.
 std::unique_ptr<Transport> make_shared_memory_transport(int descriptor, Group& group,
                                                         WaitMonitor& monitor);

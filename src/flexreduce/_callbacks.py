@@ -10,6 +10,7 @@ import torch.distributed as dist
 from flexreduce._buffers import ModuleBuffers
 from flexreduce._connect import shared_memory
 from flexreduce._roll_call import RollCall
+from flexreduce.errors import RankLostError, SyncError
 
 
 def _warn(message: str) -> None:
@@ -35,8 +36,14 @@ class Callbacks:
     def connect_group(self) -> None:
         self._reducer.connect_group()
 
-    def connect_wrapper(self) -> None:
-        self._reducer.connect()
+    def connect_wrapper(self) -> str | None:
+        try:
+            self._reducer.connect()
+        except RankLostError:
+            raise
+        except SyncError as mismatch:
+            return str(mismatch)
+        return None
 
     def broadcast_buffers(self, source: int, is_in_backward: bool) -> None:
         self._reducer.buffers.broadcast(source, is_in_backward)

@@ -39,7 +39,7 @@ def _facts() -> Iterator[tuple[str, object]]:
     yield "self-check", _self_check.find_broken_fact() or "passed"
 
 
-def join_ranks() -> torch.device:
+def init_process_group() -> torch.device:
     if torch.cuda.device_count() < int(os.environ.get("LOCAL_WORLD_SIZE", "1")):
         dist.init_process_group("gloo", timeout=_TIMEOUT)
         return torch.device("cpu")
@@ -61,7 +61,7 @@ class _OneWeightEach(nn.Module):
 
 
 def _check_round() -> bool:
-    device = join_ranks()
+    device = init_process_group()
     rank, world = dist.get_rank(), dist.get_world_size()
     model = flexreduce.FlexDDP(_OneWeightEach().to(device))
     model(rank).backward()

@@ -9,6 +9,7 @@ it ends with a round that succeeds, or with a forward that will have none.
 """
 
 import functools
+import sys
 from collections import Counter
 from types import SimpleNamespace
 from typing import Any, cast
@@ -31,22 +32,24 @@ class FlexJoinHook(JoinHook):
         self.ddp.reducer.join_block.serve_iteration(self.ddp)
 
     def post_hook(self, is_last_joiner: bool) -> None:
-        self.ddp._sync_final_model(
-            is_last_joiner and not self.ddp.reducer.join_block.missed_a_round
-        )
+        block = self.ddp.reducer.join_block
+        self.ddp._sync_final_model(is_last_joiner and block.may_be_last_joiner)
 
 
 class JoinBlock:
     """One `with Join(...)` on one rank. A wrapper's reducer has it only while the block runs."""
 
     def __init__(self, join: Join, hooks: list[FlexJoinHook]) -> None:
-        self.missed_a_round = False
+        # torch cannot tell who joined last from steps that it does not see.
+        self.may_be_last_joiner = True
+        self._rounds_at_last_forward = self._forwards_since_round = 0
         self._join = join
         self._wrappers = [hook.ddp for hook in hooks]
         self._throws = join._throw_on_early_termination
         self._has_other_joinables = len(hooks) < len(join._joinables)
         self._in_iteration: set[Any] = set()  # The wrappers that have had their forward.
-        # For those whose part is not over: their count of rounds, once a round has been promised.
+        # The wrappers that have not finished this iteration. The value is None until a
+        # synchronising forward, and then the wrapper's number of rounds at that forward.
         self._unfinished: dict[Any, int | None] = {}
         self._served: Counter[int] = Counter()  # Parts that are over, by the wrapper's number.
         for hook in hooks:
@@ -65,6 +68,8 @@ class JoinBlock:
     # On a rank that is active.
 
     def before_forward(self, wrapper: Any) -> None:
+        self._forwards_since_round = self._count_forwards_since_round() + 1
+        self._rounds_at_last_forward = self._rounds()
         if not self._counts_iterations():
             return
         # To throw in time, every forward of the first joinable must ask who has joined.
@@ -90,6 +95,12 @@ class JoinBlock:
             self._begin_iteration()
         self._begin_part(wrapper)
         self.after_forward(wrapper, synchronises=True)
+
+    def _rounds(self) -> int:
+        return sum(wrapper.reducer.rounds() for wrapper in self._wrappers)
+
+    def _count_forwards_since_round(self) -> int:
+        return self._forwards_since_round if self._rounds() == self._rounds_at_last_forward else 0
 
     def _counts_iterations(self) -> bool:
         is_in_backward = torch._C._current_graph_task_id() != -1
@@ -125,8 +136,12 @@ class JoinBlock:
         if self._throws:
             return
         if not self._has_other_joinables:
+            forwards = self._count_forwards_since_round()
             while self._serve():
                 pass
+            # Of the ranks that were in the last round, the one that went on longest is the last.
+            claim = f"{sys.maxsize - forwards:020}" if self.may_be_last_joiner else ""
+            self.may_be_last_joiner = self._wrappers[0].reducer.core.exchange_least(claim) == claim
             return
         hooks = self._join._join_hooks
         for at, hook in enumerate(hooks):
@@ -150,7 +165,7 @@ class JoinBlock:
         if step in (extension.Step.ROUND, extension.Step.NO_ROUND):
             self._served[number] += 1
         if step == extension.Step.ROUND:
-            self.missed_a_round = True
+            self.may_be_last_joiner = False
             for wrapper in self._wrappers:
                 wrapper.require_forward_param_sync |= wrapper.reducer.core.are_buffers_due
         return bool(step != extension.Step.ALL_JOINED)

@@ -16,7 +16,7 @@ def guard(state: object, hook: Callable[..., Any]) -> Callable[..., Any]:
     if not isinstance(state, PowerSGDState):
         return hook
     # Gloo runs the hook's callbacks on its own threads, where two buckets' collectives would race.
-    takes_turns = "nccl" not in dist.get_backend(state.process_group)
+    waits_for_each_bucket = "nccl" not in dist.get_backend(state.process_group)
 
     def guarded(state: Any, bucket: dist.GradBucket) -> Any:
         if state.iter >= state.start_powerSGD_iter:
@@ -26,7 +26,7 @@ def guard(state: object, hook: Callable[..., Any]) -> Callable[..., Any]:
             noise = torch.empty_like(flat).normal_(std=_NOISE, generator=dice)
             torch.where(flat == 0, noise, flat, out=flat)
         future = hook(state, bucket)
-        if takes_turns:
+        if waits_for_each_bucket:
             future.wait()
         return future
 

@@ -18,7 +18,7 @@ from flexreduce._join import JoinBlock
 from flexreduce._options import Options, wants_shared_memory
 from flexreduce._outputs import differentiable_tensors
 from flexreduce._parameters import ParameterScan
-from flexreduce._replicas import Facts, check_same_copy, check_same_form
+from flexreduce._replicas import Descriptions, check_same_copy, check_same_model
 from flexreduce._roll_call import RollCall
 from flexreduce.errors import SyncError
 from flexreduce.stats import RoundStats, Stats
@@ -65,7 +65,7 @@ class Reducer:
         )
         connection.unconnected.add(self)
         self.join_block: JoinBlock | None = None
-        self._first_forms = self._forms()
+        self._first_description = self._describe_model()
         self._has_hook = False
         self._has_told_of_layout = False
         self._is_finalized_manually = False
@@ -73,14 +73,18 @@ class Reducer:
     def connect_group(self) -> None:
         self._connection.open(self._group, self._home)
 
-    def connect(self, other_forms: Facts = ()) -> None:
-        """A collective, the first time. One rank alone may copy a wrapper, so a copy waits."""
+    def connect(self, others: Descriptions = ()) -> None:
+        """Checks the model against the other ranks', and chooses the transport.
+
+        The first call is a collective. One rank alone may make a copy, so a copy calls this only
+        when it is first used.
+        """
         if self.core.number:
             return
         self.connect_group()
         if self._group.size() > 1:
             rank, unconnected = self._group.rank(), self._connection.unconnected
-            check_same_form(self.core, rank, [*self._first_forms, *other_forms])
+            check_same_model(self.core, rank, [*self._first_description, *others])
             copies = sorted(each.core.serial for each in unconnected if each.origin == self.origin)
             check_same_copy(self.core, rank, copies.index(self.core.serial), len(copies))
         peers = Peers(self._group, self._home)
@@ -94,7 +98,7 @@ class Reducer:
     def describe_unused(self) -> str | None:
         return _report.describe_unused(self.core.usage(), self.rounds())
 
-    def _forms(self) -> Facts:
+    def _describe_model(self) -> Descriptions:
         """All that the first layout depends on."""
         scan, options = self.scan, self._options
         slotted, signatures = set(scan.dense_trainable), self.core.signatures()

@@ -15,10 +15,10 @@ from flexreduce.errors import SyncError
 if TYPE_CHECKING:
     from flexreduce._C import Wrapper
 
-Facts = Sequence[Sequence[str]]  # A label and a description for each tensor.
+Descriptions = Sequence[Sequence[str]]  # A label and a description for each tensor.
 
 
-def _first_difference(core: "Wrapper", rank: int, mine: Facts) -> list[str] | None:
+def _first_difference(core: "Wrapper", rank: int, mine: Descriptions) -> list[str] | None:
     """The earliest entry that differs between the first rank and another, the same on all ranks.
 
     It is the first rank's name, label and description, followed by the other's.
@@ -34,7 +34,7 @@ def _first_difference(core: "Wrapper", rank: int, mine: Facts) -> list[str] | No
     return json.loads(heard)[1:] if heard else None
 
 
-def check_same_form(core: "Wrapper", rank: int, mine: Facts) -> None:
+def check_same_model(core: "Wrapper", rank: int, mine: Descriptions) -> None:
     """Like DDP, this matches tensors by position, so the ranks' names for them may differ."""
     if not _first_difference(core, rank, [("", form) for _, form in mine]):
         return

@@ -1,7 +1,7 @@
 """Finds out, through the group's store, which ranks a long wait is for.
 
-A rank that has waited a while signs a list on every beat. Every few beats one of the waiting ranks
-reads the list, empties it, and posts a short verdict that names the ranks that did not sign. So
+A rank that has waited a while signs a list on every poll. Every few polls one of the waiting ranks
+reads the list, empties it, and posts a short result that names the ranks that did not sign. So
 only one rank reads anything that grows with the job, and the store holds two keys, until the wait
 ends. A healthy job signs nothing and has no thread.
 """
@@ -22,8 +22,8 @@ from flexreduce._connect import Connection
 
 _LOG = logging.getLogger("flexreduce")
 _MOST_NAMED = 8
-_BEATS_PER_STALL = 12
-_BEATS_TO_ANSWER = 3
+_POLLS_PER_STALL = 12
+_POLLS_TO_ANSWER = 3
 
 
 def group_timeout(group: dist.ProcessGroup, device: torch.device) -> float:
@@ -57,27 +57,27 @@ class Attendance:
     def __init__(self, store: Any, key: str, rank: int, size: int) -> None:
         self.missing = Missing()
         self._store, self._rank, self._size = store, rank, size
-        self._list_key, self._verdict_key = f"{key}/signatures", f"{key}/verdict"
-        self._verdict, self._beats_since_verdict = "", 0
+        self._list_key, self._result_key = f"{key}/signatures", f"{key}/result"
+        self._result, self._polls_since_result = "", 0
 
-    def beat(self) -> None:
+    def poll(self) -> None:
         # A FileStore drops an append that equals all that the key holds, so no two are alike.
-        self._store.append(self._list_key, f"{self._rank}:{self._beats_since_verdict} ")
+        self._store.append(self._list_key, f"{self._rank}:{self._polls_since_result} ")
         known = self._encode(self.missing)  # It outlasts a key that a leaving rank has deleted.
-        verdict = self._store.compare_set(self._verdict_key, "", known).decode()
-        self._beats_since_verdict += 1
-        if verdict == self._verdict and self._beats_since_verdict >= _BEATS_TO_ANSWER:
+        result = self._store.compare_set(self._result_key, "", known).decode()
+        self._polls_since_result += 1
+        if result == self._result and self._polls_since_result >= _POLLS_TO_ANSWER:
             claim = self._encode(self.missing)
-            verdict = self._store.compare_set(self._verdict_key, verdict, claim).decode()
-            if verdict == claim:
-                self._store.set(self._verdict_key, verdict := self._encode(self._count()))
-        if verdict != self._verdict:
-            self._verdict, self._beats_since_verdict = verdict, 0
-            count, first = json.loads(verdict)[:2]
+            result = self._store.compare_set(self._result_key, result, claim).decode()
+            if result == claim:
+                self._store.set(self._result_key, result := self._encode(self._count()))
+        if result != self._result:
+            self._result, self._polls_since_result = result, 0
+            count, first = json.loads(result)[:2]
             self.missing = Missing(count, tuple(first))
 
     def _encode(self, missing: Missing) -> str:
-        """The rank and the time make every verdict differ from the last, and from a rival's."""
+        """The rank and the time make every result differ from the last, and from a rival's."""
         return json.dumps([missing.count, missing.first, self._rank, time.monotonic_ns()])
 
     def _count(self) -> Missing:
@@ -89,16 +89,16 @@ class Attendance:
 
     def leave(self) -> None:
         """Ranks that are still waiting make the keys again, so only the last to leave ends them."""
-        self._store.delete_key(self._verdict_key)
+        self._store.delete_key(self._result_key)
         self._store.delete_key(self._list_key)
 
 
-class _Signer(threading.Thread):
+class _PollingThread(threading.Thread):
     """A thread, because a store hangs with the rank or the link that serves it."""
 
-    def __init__(self, attendance: Attendance, beat: float) -> None:
+    def __init__(self, attendance: Attendance, poll_seconds: float) -> None:
         super().__init__(name="flexreduce-roll-call", daemon=True)
-        self.attendance, self._beat = attendance, beat
+        self.attendance, self._poll_seconds = attendance, poll_seconds
         self.needed_until = time.monotonic() + 1
         self.answered_at = time.monotonic()
         self._dismissed = threading.Event()
@@ -112,9 +112,9 @@ class _Signer(threading.Thread):
     def run(self) -> None:
         with suppress(RuntimeError):  # The store is gone, which `answered_at` will show.
             while time.monotonic() < self.needed_until:
-                self.attendance.beat()
+                self.attendance.poll()
                 self.answered_at = time.monotonic()
-                if self._dismissed.wait(self._beat):
+                if self._dismissed.wait(self._poll_seconds):
                     break
             self.attendance.leave()
         atexit.unregister(self.dismiss)
@@ -131,18 +131,18 @@ class RollCall:
         self._group, self._home = group, home
         self._connection, self._ranks = connection, connection.ranks
         self._stall_seconds = stall_seconds
-        self._signer: _Signer | None = None
+        self._thread: _PollingThread | None = None
         self._round, self._seconds, self._peer = 0, 0.0, -1
-        self._beat = 0.0
+        self._poll_seconds = 0.0
 
     def still_waiting(self, round_: int, seconds: float, peer: int) -> str | None:
         """Logs once when the wait becomes a stall. At the timeout, returns a reason to raise."""
         timeout = group_timeout(self._group, self._home)
         before = self._seconds if round_ == self._round and seconds > self._seconds else 0.0
         self._round, self._seconds, self._peer = round_, seconds, peer
-        self._beat = min(self._stall_seconds, timeout) / _BEATS_PER_STALL
-        if seconds >= _BEATS_TO_ANSWER * self._beat:
-            self._keep_signing()
+        self._poll_seconds = min(self._stall_seconds, timeout) / _POLLS_PER_STALL
+        if seconds >= _POLLS_TO_ANSWER * self._poll_seconds:
+            self._keep_polling()
         if seconds >= timeout:
             absent = self.describe_absent_ranks(round_)
             return f"{self._describe()}, the process group's timeout: {absent}"
@@ -154,22 +154,22 @@ class RollCall:
         me = self._ranks[self._group.rank()]
         return f"rank {me} has waited {self._seconds:.0f} s"
 
-    def _keep_signing(self) -> None:
-        if self._signer is None or time.monotonic() > self._signer.needed_until:
-            if self._signer:
-                self._signer.dismiss()
+    def _keep_polling(self) -> None:
+        if self._thread is None or time.monotonic() > self._thread.needed_until:
+            if self._thread:
+                self._thread.dismiss()
             store = dist.distributed_c10d._get_process_group_store(self._group)
             key = f"flexreduce/{self._connection.name}"
             attendance = Attendance(store, key, self._group.rank(), len(self._ranks))
-            self._signer = _Signer(attendance, self._beat)
-            self._signer.start()
-        self._signer.needed_until = time.monotonic() + 1
+            self._thread = _PollingThread(attendance, self._poll_seconds)
+            self._thread.start()
+        self._thread.needed_until = time.monotonic() + 1
 
     def describe_absent_ranks(self, round_: int) -> str:
-        signer, now = self._signer, time.monotonic()
-        is_calling = signer is not None and now < signer.needed_until + 2
-        is_answered = signer is not None and now - signer.answered_at < 2 * self._beat + 0.5
-        missing = signer.attendance.missing if signer and is_calling and is_answered else Missing()
+        thread, now = self._thread, time.monotonic()
+        is_calling = thread is not None and now < thread.needed_until + 2
+        is_answered = thread is not None and now - thread.answered_at < 2 * self._poll_seconds + 0.5
+        missing = thread.attendance.missing if thread and is_calling and is_answered else Missing()
         if missing.count:
             names = _name_ranks([self._ranks[at] for at in missing.first], missing.count)
             return (

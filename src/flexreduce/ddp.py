@@ -218,10 +218,11 @@ class FlexDDP(DistributedDataParallel):
         return is_broadcast and self.require_forward_param_sync
 
     def _sync_buffers(self) -> None:
-        if self.reducer.buffers.has_hook():
-            self.reducer.core.run_buffer_hook()
-        else:
-            self.reducer.core.broadcast_due_buffers()
+        reducer = self.reducer
+        if not reducer.buffers.has_hook():
+            reducer.core.broadcast_due_buffers()
+        elif not reducer.core.run_buffer_hook_in_turn():
+            reducer.buffers.broadcast(source=0, is_in_backward=False)
 
     def _setup_in_backward_optimizers(self) -> None:
         _options.refuse_optimizer_in_backward(self.module)

@@ -9,7 +9,7 @@ class RoundStats:
 
     Attributes:
         bytes_sent: Gradient bytes that travelled in buckets, or as sparse tensors.
-        bytes_skipped: Bucket bytes that stayed at home, because no rank had that gradient.
+        bytes_skipped: Bucket bytes that were not sent, because no rank had that gradient.
         bytes_repaired: Bytes reduced after the buckets, for late or unplanned gradients.
         buckets_launched: Buckets in which something travelled.
         buckets_launched_early: Those of them that left while backward was still running.

@@ -5,9 +5,8 @@ the wrapper, and then for each rank on a bare copy, which gives the expected mea
 """
 
 import copy
-import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +16,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from flexreduce import FlexDDP, PeerBackwardError, SyncError
+from flexreduce import FlexDDP, PeerBackwardError
 from support.ranks import run_ranks
 
 WIDTH = 8
@@ -137,19 +136,6 @@ def gathered(value: Any, group: Any = None) -> list[Any]:
     values = [None] * dist.get_world_size(group)
     dist.all_gather_object(values, value, group)
     return values
-
-
-@contextmanager
-def unless_all_raise(group: Any) -> Iterator[None]:
-    """The block may end in SyncError, if it does on all of a spare group, before the timeout."""
-    start, raised = time.monotonic(), False
-    try:
-        yield
-    except SyncError as error:
-        if time.monotonic() - start >= TIMEOUT:
-            raise TimeoutError(f"timed out: {error}") from error
-        raised = True
-    assert len(set(gathered(raised, group))) == 1, "only some ranks raised SyncError"
 
 
 def inserted(stage: Stage, position: int) -> tuple[int | Stage, ...]:

@@ -54,13 +54,15 @@ def meanwhile(model: Any, index: int, job: Callable[[], Any]) -> None:
 
 @scenario()
 def test_overlap_survives_a_background_collective(rank: Rank) -> None:
-    """A metrics thread uses its own group once during a backward: overlap stays, or comes back."""
+    """A metrics thread uses its own group once during a backward: overlap stays."""
     model, metrics = rank.wrap(Stack()), dist.new_group()
     for _ in range(3):
         train(rank, model)
     job = partial(dist.all_reduce, torch.ones(1), group=metrics)
-    train(rank, model, partial(meanwhile, job=job))
-    require_overlap(rank, model)
+    for step in (partial(meanwhile, job=job), plain):
+        train(rank, model, step)
+        last = model.stats().last
+        assert last.buckets_launched_early == last.buckets_launched and last.bytes_repaired == 0
 
 
 @scenario()
@@ -97,7 +99,7 @@ def quickest(action: Callable[[], Any]) -> float:
 
 
 @scenario(world=1)
-def test_forward_cost_ignores_live_outputs(rank: Rank) -> str:
+def test_forward_cost_ignores_live_outputs(rank: Rank) -> None:
     """A rollout keeps 20,000 outputs for one loss: a forward costs about what it did at first."""
     model, x, kept = rank.wrap(nn.Linear(WIDTH, WIDTH)), batch(0), []
     train(rank, model)
@@ -105,7 +107,6 @@ def test_forward_cost_ignores_live_outputs(rank: Rank) -> str:
     kept += [model(x) for _ in range(20_000)]
     ratio = quickest(lambda: kept.append(model(x))) / first
     assert ratio < 3, f"a forward has become {ratio:.0f} times slower"
-    return f"{ratio:.1f} times the first cost"
 
 
 class Scalars(nn.Module):
@@ -118,28 +119,27 @@ class Scalars(nn.Module):
         return torch.stack([values[at] for at in chosen]).square().sum()
 
 
-def require_few_messages(rank: Rank, model: Any, step: Step) -> str:
+def require_few_messages(rank: Rank, model: Any, step: Step) -> None:
     """Counts one step's collectives, sends and receives, as the profiler shows them."""
     model.zero_grad()
     with torch.autograd.profiler.profile() as profile:
         step(model, rank.index)
     require_exact(model, step, range(rank.world))
     count = sum(event.name.startswith("gloo:") for event in profile.function_events)
-    assert count <= 50, f"{count} messages in one round, for gradients that fit in one bucket"
-    return f"{count} messages"
+    assert count == (model.stats().transport == "process_group")
 
 
 @scenario()
-def test_scattered_tiny_gradients_travel_together(rank: Rank) -> str:
-    """Two ranks use alternate ones of 1,000 tiny parameters: exact, in a few messages."""
+def test_scattered_tiny_gradients_travel_together(rank: Rank) -> None:
+    """Two ranks each use every third of 1,000 tiny parameters: exact, in one message."""
 
     def step(model: Any, index: int) -> None:
-        model(range(index, 1000, 2)).backward()
+        model(range(index, 1000, 3)).backward()
 
     model = rank.wrap(Scalars(1000), bucket_cap_mb=None)
     train(rank, model, lambda model, _: model(range(1000)).backward())
     train(rank, model, step)
-    return require_few_messages(rank, model, step)
+    require_few_messages(rank, model, step)
 
 
 @scenario()

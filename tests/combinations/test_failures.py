@@ -19,7 +19,6 @@ from combinations.steps import (
     scenario,
     train,
     two_wrappers,
-    unless_all_raise,
 )
 
 
@@ -80,15 +79,14 @@ def test_backward_fails_late_in_two_wrappers(rank: Rank) -> None:
 
 @scenario()
 def test_backward_fails_before_two_wrappers(rank: Rank) -> None:
-    """A rank fails in its loss, and gives up the step in forward's order: exact, or all raise."""
+    """A rank fails in its loss, and gives up the step in forward's order: exact."""
     model = two_wrappers(rank, backwards=True)
     train(rank, model)
     model.zero_grad()
-    with unless_all_raise(dist.new_group()):
-        output = model(batch(rank.index))
-        try:
-            (OUT_OF_MEMORY(output) if rank.index == 1 else output).square().sum().backward()
-        except torch.OutOfMemoryError:
-            for wrapper in model:
-                wrapper.sync_gradients()
-        require_exact(model, plain, [0], rank.world)
+    output = model(batch(rank.index))
+    try:
+        (OUT_OF_MEMORY(output) if rank.index == 1 else output).square().sum().backward()
+    except torch.OutOfMemoryError:
+        for wrapper in model:
+            wrapper.sync_gradients()
+    require_exact(model, plain, [0], rank.world)

@@ -1,11 +1,13 @@
 """Join, with the features that torch's Join does not expect."""
 
 import contextlib
+import time
 from typing import Any
 
 import pytest
 import torch
 import torch.distributed as dist
+from torch import nn
 from torch.distributed.algorithms.join import Join
 from torch.nn.parallel.distributed import _BufferCommHookLocation
 
@@ -23,7 +25,6 @@ from combinations.steps import (
     train_or_skip,
     two_wrappers,
     uneven,
-    unless_all_raise,
 )
 from flexreduce import SyncError
 from support.joinable import StepCounter
@@ -51,13 +52,12 @@ def two_losses(model: Any, index: int) -> None:
 
 @scenario(world=3)
 def test_second_backward_while_a_rank_has_joined(rank: Rank) -> None:
-    """Two backwards a forward, after rank 0 has joined: exact, or SyncError on the active ranks."""
-    model, others = rank.wrap(Stack()), dist.new_group([1, 2])
+    """Two backwards a forward, after rank 0 has joined: exact."""
+    model = rank.wrap(Stack())
     with model.join():
         train(rank, model)
         if rank.index > 0:
-            with unless_all_raise(others):
-                train(rank, model, two_losses, [1, 2])
+            train(rank, model, two_losses, [1, 2])
     train(rank, model)
 
 
@@ -178,3 +178,35 @@ def test_a_joined_rank_runs_the_buffer_hook(rank: Rank) -> None:
         for active in uneven(rank, [1, 3]):
             train(rank, model, plain, active)
     assert len(calls) == 3
+
+
+@scenario()
+def test_the_rank_with_the_last_local_steps_gives_the_final_model(rank: Rank) -> None:
+    model = rank.wrap(Stack(buffers=True))
+    with model.join():
+        train(rank, model)
+        for _ in uneven(rank, [3, 1]):
+            with model.no_sync():
+                plain(model, rank.index)
+    assert model.module.norm.num_batches_tracked == 4
+
+
+@scenario(world=4, timeout=3)
+def test_a_joined_rank_waits_for_as_long_as_forwards_go_on(rank: Rank) -> None:
+    model = rank.wrap(Stack())
+    with model.join():
+        for _ in uneven(rank, [50, 0, 0, 0]):
+            with torch.no_grad():
+                model(batch(0))
+            time.sleep(0.1)
+    train(rank, model)
+
+
+@scenario(world=3)
+def test_a_layer_in_two_wrappers_is_divided_once(rank: Rank) -> None:
+    stacks = [Stack() for _ in range(3)]
+    stacks[1].layers[2] = stacks[2].layers[4] = stacks[0].layers[2]
+    model = nn.Sequential(*map(rank.wrap, stacks))
+    with Join(list(model)):
+        for active in uneven(rank, [1, 3, 5]):
+            train(rank, model, plain, active)

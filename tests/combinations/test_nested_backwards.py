@@ -135,3 +135,20 @@ def test_a_repeat_from_a_hidden_state_after_many_other_forwards(rank: Rank) -> N
         loss.backward()
 
     train(rank, rank.wrap(Stack()), step)
+
+
+@scenario()
+def test_a_final_callback_that_precedes_ours_may_train_another_wrapper(rank: Rank) -> None:
+    main, side = two_wrappers(rank)
+    queue = torch.autograd.Variable._execution_engine.queue_callback
+    train_side = torch.enable_grad()(lambda: train(rank, side))
+
+    def step(model, index):
+        loss = model(batch(index)).square().sum()
+        if model is main:
+            loss.register_hook(lambda _: queue(train_side))
+        loss.backward()
+
+    for _ in range(3):
+        train(rank, main, step)
+    assert side.stats().rounds == 3

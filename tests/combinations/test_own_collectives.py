@@ -1,5 +1,7 @@
 """The model's own communication in backward."""
 
+import time
+from datetime import timedelta
 from functools import partial
 from typing import Any
 
@@ -21,11 +23,11 @@ from combinations.steps import (
     inserted,
     is_wrapper,
     plain,
+    require_exact,
     run_scenario,
     scenario,
     train,
     two_wrappers,
-    unless_all_raise,
 )
 from flexreduce import RankLostError
 
@@ -94,7 +96,7 @@ def receive_scale(model: Any, peer: int, grad: Tensor) -> Tensor:
 
 @scenario()
 def test_send_and_recv_in_backward(rank: Rank) -> None:
-    """From step 6, one backward waits for a send from the other's: exact, or SyncError on all."""
+    """From step 6, one backward waits for a send from the other's: exact."""
 
     def step(model: Any, index: int, is_late: bool) -> None:
         send, receive = torch.clone, torch.clone
@@ -105,9 +107,8 @@ def test_send_and_recv_in_backward(rank: Rank) -> None:
         (output if index == 0 else receive(output)).square().sum().backward()
 
     model = rank.wrap(Stack())
-    with unless_all_raise(dist.new_group()):
-        for number in range(8):
-            train(rank, model, partial(step, is_late=number >= 5))
+    for number in range(8):
+        train(rank, model, partial(step, is_late=number >= 5))
 
 
 def with_collective(model, index, position=3, failure_at=None):
@@ -231,3 +232,49 @@ def test_ranks_that_all_fail_before_a_collective_can_confer_and_retry(rank: Rank
         with pytest.raises(torch.OutOfMemoryError):
             with_collective(model, rank.index, failure_at=5)
         dist.barrier()
+
+
+@pytest.mark.parametrize("has_collective", [False, True])
+def test_a_turn_is_put_off_while_a_peer_waits_for_a_send(has_collective, monkeypatch):
+    """Rank 1 receives between its forward and its backward, so it cannot answer rank 0's turn."""
+
+    def step(model, index):
+        path = inserted(in_backward(partial(send_scale, model, 1)), 4) if index == 0 else LAYERS
+        if has_collective:
+            path = (in_backward(partial(scaled_by_all, model, index)), *path)
+        output = model(batch(index).requires_grad_(), path)
+        if index == 1:
+            receive_scale(model, 0, output)
+        output.square().sum().backward()
+
+    def body(rank: Rank) -> None:
+        model, _idle = two_wrappers(rank)
+        for number in range(7):
+            train(rank, model, step if number >= 5 else plain)
+
+    monkeypatch.setenv("FLEXREDUCE_SHM", "0")
+    run_scenario(body)
+
+
+@scenario(timeout=2)
+def test_the_models_collective_has_its_own_groups_timeout(rank: Rank) -> None:
+    def after_a_pause(_):
+        time.sleep(3 * rank.index)
+        dist.all_reduce(torch.ones(1), group=patient)
+
+    model, patient = rank.wrap(Stack()), dist.new_group(timeout=timedelta(seconds=30))
+    model(batch(0), inserted(in_backward(after_a_pause), 3)).sum().backward()
+    train(rank, model)
+
+
+@scenario()
+def test_a_rank_that_skips_the_first_backward_may_issue_its_collective_by_hand(rank: Rank) -> None:
+    model = rank.wrap(Stack())
+    for _ in range(4):
+        model.zero_grad()
+        if rank.index == 0:
+            with_collective(model, 0)
+        else:
+            scaled_by_all(model, 1, torch.ones(()))
+            model.sync_gradients()
+        require_exact(model, with_collective, [0], rank.world)

@@ -12,6 +12,7 @@ from torch import nn
 
 from combinations.steps import (
     OUT_OF_MEMORY,
+    WIDTH,
     Rank,
     Stack,
     bare,
@@ -63,6 +64,18 @@ def test_two_copies_of_one_wrapper_cannot_be_mixed_up(rank: Rank) -> None:
     copies = [copy.deepcopy(original) for _ in range(2)]
     with pytest.raises(SyncError, match="of 2 copies of one wrapper, rank 0 is using number 1"):
         copies[rank.index].sync_gradients()
+    for model in (original, *copies):
+        train(rank, model)
+
+
+@scenario()
+def test_a_model_that_differs_is_refused_when_it_is_first_used(rank: Rank) -> None:
+    model = rank.wrap(Stack())
+    other = rank.wrap(nn.Linear(WIDTH, WIDTH + rank.index), init_sync=False)
+    train(rank, model)
+    with pytest.raises(SyncError, match="expects same model"):
+        other.sync_gradients() if rank.index else plain(model, rank.index)
+    train(rank, model)
 
 
 def on_two_groups(rank: Rank) -> nn.Sequential:
@@ -142,3 +155,12 @@ def test_a_rank_that_drops_one_of_two_wrappers_is_named(rank: Rank) -> None:
         return
     with pytest.raises(RankLostError, match="rank 1 is gone: it has dropped its wrapper"):
         plain(other, rank.index)
+
+
+@scenario()
+def test_a_layer_may_be_shared_with_a_native_wrapper(rank: Rank) -> None:
+    first, second = Stack(), Stack()
+    second.layers[2] = first.layers[5]
+    model = nn.Sequential(rank.wrap(first), nn.parallel.DistributedDataParallel(second))
+    for _ in range(5):
+        train(rank, model)

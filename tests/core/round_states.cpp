@@ -53,7 +53,7 @@ struct Fixture {
   static Policy policy(bool has_comm_hook) {
     Policy policy;
     policy.sizes.capacities = {4};
-    policy.is_fixed = has_comm_hook;
+    policy.has_fixed_layout = has_comm_hook;
     return policy;
   }
 
@@ -66,8 +66,8 @@ struct Fixture {
       case RoundEvent::kStartLaunching:
         return round.start(channel, 1, HoldReason::kNone);
       case RoundEvent::kGradient:
-        round.begin_mark(1);
-        round.end_mark(1);
+        round.begin_accumulating(1);
+        round.end_accumulating(1);
         return round.mark_ready(1);
       case RoundEvent::kCollective:
       case RoundEvent::kCatchUp:

@@ -79,8 +79,8 @@ Schedule first_schedule(int seed, int world) {
   policy.sizes.last = 300;
   policy.sizes.alignment = 16;
   policy.skips_missing = seed % 3 == 1;
-  policy.is_fixed = seed % 3 == 2;
-  policy.never_blocks_host = !policy.is_fixed;
+  policy.has_fixed_layout = seed % 3 == 2;
+  policy.can_close_before_launching = !policy.has_fixed_layout;
   return {items, slotted, policy};
 }
 
@@ -97,9 +97,9 @@ std::optional<Outcome> play(const Program& program, Schedule& schedule, Numbers&
     }
     if (at == program.marks.size()) break;
     const Program::Mark& mark = program.marks[at];
-    round.begin_mark(mark.parameter);
+    round.begin_accumulating(mark.parameter);
     mover.unsent[mark.parameter] += mark.value;
-    round.end_mark(mark.parameter);
+    round.end_accumulating(mark.parameter);
     if (mark.is_foreseen) round.mark_ready(mark.parameter);
   }
   std::optional<Fault> error;

@@ -190,4 +190,4 @@ def test_no_python_runs_in_a_steady_backward(transport):
         return {file for file in files if "flexreduce/" in file and "tests/" not in file}
 
     for files in run_ranks(body):
-        assert all(file.endswith(("_callbacks.py", "_roll_call.py")) for file in files)
+        assert not [file for file in files if not file.endswith("_roll_call.py")]

@@ -1,5 +1,6 @@
 """Ranks that are all there, but differ in their models or in how their backwards went."""
 
+import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -152,7 +153,9 @@ def test_a_parameter_changed_on_one_rank_is_named_on_every_rank(edit, name):
             edit(subject.raw)
         with pytest.raises(SyncError, match=name) as caught:
             subject.run()
-        assert "rank " in str(caught.value)
+        assert re.search(
+            r"on rank \d.*Add, cast or move it on every rank|on rank 1 alone", str(caught.value)
+        )
 
     run_ranks(body, world=3)
 

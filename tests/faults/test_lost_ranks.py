@@ -43,15 +43,17 @@ def test_a_killed_rank_is_named_promptly_whatever_the_timeout(world, steps_befor
     assert run_ranks(body, world, timeout=1800, may_die=[1])[1] == DIED
 
 
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
-def test_a_rank_lost_while_the_ranks_use_different_heads_is_named(number):
+@pytest.mark.parametrize(
+    ("number", "words"), [(signal.SIGKILL, "rank 1 is gone"), (signal.SIGSTOP, "rank 1 has not")]
+)
+def test_a_rank_lost_while_the_ranks_use_different_heads_is_named(number, words):
     def body(rank, world):
         subject = Subject(rank, world, ThreeHeads)
         subject.check_steps(3, task_head_per_rank.step)
         subject.raw.zero_grad()
         if rank == 1:
             subject.raw.stem[0].weight.register_hook(lambda _: signal_self(number)())
-        with pytest.raises(RankLostError, match=r"rank 1 (is gone|has not)"):
+        with pytest.raises(RankLostError, match=words):
             subject.run(task_head_per_rank.step)
 
     run_ranks(body, timeout=5, never_return=[1])
@@ -61,12 +63,15 @@ def test_a_death_is_seen_past_the_dead_ranks_data_loader():
     def body(rank, world):
         subject = Subject(rank, world)
         subject.check_steps()
-        loader = torch.utils.data.DataLoader(range(100), num_workers=1, persistent_workers=True)
-        next(iter(loader))
+        if rank == 1 and os.fork() == 0:  # As a data loader's worker that is busy with a batch.
+            time.sleep(20)
+            os._exit(0)
+        started = time.monotonic()
         with pytest.raises(RankLostError, match="rank 1 is gone"):
             subject.run(step_that_calls(signal_self(signal.SIGKILL)))
+        assert time.monotonic() - started < 10
 
-    run_ranks(body, timeout=1800, deadline=40, may_die=[1])
+    run_ranks(body, timeout=1800, deadline=40, never_return=[1])
 
 
 @pytest.mark.parametrize(
@@ -145,7 +150,7 @@ def test_a_handler_that_only_notes_ctrl_c_lets_the_step_finish():
         subject, noted = Subject(rank, world), []
         subject.check_steps()
         threading.Timer(0.3, signal_self(signal.SIGINT)).start()
-        time.sleep(rank)
+        time.sleep(3 * rank)  # Longer than a wait that is left to finish anyway.
         subject.check_steps()
         return noted
 

@@ -17,6 +17,7 @@ from streams import rig
 from support.ranks import run_ranks
 
 CARDS = torch.cuda.device_count()
+PATIENCE = 60 if CARDS else 300  # The simulated device is compiled on first use.
 needs_cuda = pytest.mark.skipif(not CARDS, reason="the simulated device cannot do this")
 multiprocessing.set_forkserver_preload(["torch", "torch._dynamo", "pytest"])
 
@@ -52,22 +53,25 @@ def _prepare(environment, rank, world):
     prepare_device(rank, world)
 
 
+def check_order():
+    assert CARDS or not rig.device().races(), rig.device().races()
+
+
 def _run_then_check_order(body, rank, world):
     result = body(rank, world)
-    assert CARDS or not rig.device().races(), rig.device().races()
+    check_order()
     return result
 
 
 def on_devices(body, setup=ONE_RANK, environment=None, **how):
     """As `run_ranks`, with the rank's device as the default one."""
-    patience = 60 if CARDS else 300  # The simulated device is compiled on first use.
     return run_ranks(
         partial(_run_then_check_order, body),
         setup.world,
         backend=setup.backend,
         prepare=partial(_prepare, environment or {}),
         start_method="forkserver",
-        **{"timeout": patience, "deadline": patience, **how},
+        **{"timeout": PATIENCE, "deadline": PATIENCE, **how},
     )
 
 

@@ -9,7 +9,18 @@ import pytest
 import torch
 
 from flexreduce import FlexDDP
-from gpu.devices import CARDS, GLOO, NCCL, TWO_RANKS, Setup, needs_cuda, on, on_devices
+from gpu.devices import (
+    CARDS,
+    GLOO,
+    NCCL,
+    PATIENCE,
+    TWO_RANKS,
+    Setup,
+    check_order,
+    needs_cuda,
+    on,
+    on_devices,
+)
 from support import cases, hard_cases
 from support.oracle import TINY_BUCKETS, cases_in, train
 
@@ -18,6 +29,7 @@ CASES = {case.name: case for case in cases_in(cases) + cases_in(hard_cases)}
 NOT_SIMULATED = {"channels_last", *(name for name in CASES if "sparse" in name)}
 RUNNABLE = [name for name in CASES if CARDS or name not in NOT_SIMULATED]
 BATCH_SIZE = 28
+SECONDS_PER_SCENARIO = 2
 
 
 def train_each(names, folder, rank, world):
@@ -25,6 +37,7 @@ def train_each(names, folder, rank, world):
     Path(folder, "started").touch()
     for name in names:
         digests, _ = train(CASES[name], rank, world, wrap=partial(FlexDDP, **TINY_BUCKETS))
+        check_order()
         Path(folder, f"{name}.{rank}").write_text(json.dumps(digests))
         torch.distributed.all_reduce(done := torch.ones(()))
         done.item()  # No rank goes on until all have passed, so a failure has one scenario.
@@ -39,22 +52,19 @@ def outcomes(setup, batch):
     results, remaining = {}, RUNNABLE[batch * BATCH_SIZE :][:BATCH_SIZE]
     with tempfile.TemporaryDirectory() as folder:
         while remaining:
-            failure, before = None, len(remaining)
+            failure, patience = None, PATIENCE + SECONDS_PER_SCENARIO * len(remaining)
             try:
-                on_devices(partial(train_each, remaining, folder), setup)
+                on_devices(partial(train_each, remaining, folder), setup, deadline=patience)
             except AssertionError as error:
                 failure = error
             while (
                 remaining and len(files := [*Path(folder).glob(f"{remaining[0]}.*")]) == setup.world
             ):
                 results[remaining.pop(0)] = [json.loads(file.read_text()) for file in files]
-            if failure and not remaining:  # The simulated device reports its races at the end.
-                results = dict.fromkeys(results, failure)
-            elif failure and not Path(folder, "started").exists():  # No rank could start.
+            if failure and not Path(folder, "started").exists():  # No rank could start.
                 return dict.fromkeys(remaining, failure)
-            # A scenario that ran out of time after others had used it up gets another chance.
-            elif failure and (before == len(remaining) or "hung" not in str(failure)):
-                results[remaining.pop(0)] = failure
+            if failure:
+                results[remaining.pop(0) if remaining else next(reversed(results))] = failure
     return results
 
 

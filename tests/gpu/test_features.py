@@ -150,14 +150,20 @@ def train_with_lazy_buckets(rank, world):
 
     subject = Subject(rank, world, ballasted, with_lazy_buckets)
     subject.check_steps(6, step_of)
-    if CARDS:
-        with_gradients = torch.cuda.memory_allocated()
-        subject.raw.zero_grad()
-        assert with_gradients - torch.cuda.memory_allocated() >= subject.raw.ballast.nbytes
+    if not CARDS:
+        return None
+    with_gradients = torch.cuda.memory_allocated()
+    subject.raw.zero_grad()
+    return (with_gradients - torch.cuda.memory_allocated()) / subject.raw.ballast.nbytes
 
 
-def test_lazy_buckets_are_freed_with_the_gradients():
+def test_lazy_buckets_are_exact():
     on_devices(train_with_lazy_buckets, TWO_RANKS)
+
+
+@needs_cuda
+def test_lazy_buckets_are_freed_with_the_gradients():
+    assert min(on_devices(train_with_lazy_buckets, TWO_RANKS)) >= 1
 
 
 def finalize_on_another_stream(rank, world):

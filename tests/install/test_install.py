@@ -54,7 +54,7 @@ def test_eight_ranks_share_one_build_after_a_killed_one(sources, tmp_path):
     cold = {**NOT_ACTIVATED, "XDG_CACHE_HOME": str(tmp_path / "cache")}
     # timeout kills the process group that it makes, so the compilers die too.
     subprocess.run(["timeout", "-s", "KILL", "8", python, "-m", "flexreduce", "build"], env=cold)
-    assert not list(tmp_path.glob("cache/**/cpu.*.so"))
+    assert not list(tmp_path.glob("cache/**/modules/*/*.so"))
 
     output = run(*torchrun_command(python, 8), "-m", "flexreduce", "doctor", cwd=tmp_path, env=cold)
     assert output.count("compiling for torch") == 1 and output.count("round ok") == 8

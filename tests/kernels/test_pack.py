@@ -2,6 +2,7 @@
 
 import functools
 import mmap
+from pathlib import Path
 
 import pytest
 import torch
@@ -53,7 +54,8 @@ def test_scaling_comes_before_a_narrowing_cast(pack):
 
 
 def test_the_default_is_the_fastest_variant(kernels):
-    assert kernels.pack_kernels(torch.device("cpu")) == kernels.cpu_variants()[0]
+    has_avx2 = {"avx2", "f16c"} <= set(Path("/proc/cpuinfo").read_text().split())
+    assert kernels.pack_kernels(torch.device("cpu")) == ("avx2" if has_avx2 else "portable")
     assert kernels.pack_kernels(torch.device("meta")) == "aten"
     check_random_pack(kernels.pack, torch.float32, torch.float32, seed=2)
 

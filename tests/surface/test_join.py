@@ -37,17 +37,39 @@ def test_joined_ranks_count_as_zero(case, by_initial_size, transport):
 def test_all_ranks_end_with_the_last_ones_model(transport):
     def body(rank, world):
         model = FlexDDP(nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Linear(8, 1)))
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        torch.manual_seed(rank)
+        with model.join():
+            train(model, optimizer, STEPS[rank])
+            own = state_of(model)
+        return own, state_of(model)
+
+    before, after = zip(*run_ranks(body, world=3), strict=True)
+    assert before[0] != before[1] != before[2] and after == (before[1],) * 3
+
+
+def test_a_sharded_optimizer_joins_too(transport):
+    def body(rank, world):
+        model = FlexDDP(nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Linear(8, 1)))
         optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam)
         torch.manual_seed(rank)
         with Join([model, optimizer]):
-            for _ in range(STEPS[rank]):
-                model(cases.batch()).square().sum().backward()
-                optimizer.step()
-                optimizer.zero_grad()
-        return [parameter.tolist() for parameter in model.parameters()]
+            train(model, optimizer, STEPS[rank])
+        return state_of(model)
 
     first, *others = run_ranks(body, world=3)
-    assert others == [first] * 2
+    assert others == [first] * 2 and first["module.1.num_batches_tracked"] == max(STEPS)
+
+
+def train(model, optimizer, steps):
+    for _ in range(steps):
+        model(cases.batch()).square().sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def state_of(model):
+    return {key: value.tolist() for key, value in model.state_dict().items()}
 
 
 def test_throw_on_early_termination():

@@ -134,7 +134,7 @@ std::vector<CpuVariant> detect_cpu_variants() {
 }  // namespace
 
 c10::ArrayRef<CpuVariant> cpu_variants() {
-  // Never destroyed: a transport's thread may outlive static destructors.
+  // It is never destroyed, since autograd's threads may outlive the statics.
   static const auto* variants = new std::vector<CpuVariant>(detect_cpu_variants());
   return *variants;
 }

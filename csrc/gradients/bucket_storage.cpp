@@ -1,19 +1,19 @@
-#include "gradients/buffer.h"
+#include "gradients/bucket_storage.h"
 
 namespace flexreduce {
 
-Buffer::Buffer(const Bucket& bucket, at::Tensor flat)
+BucketStorage::BucketStorage(const Bucket& bucket, at::Tensor flat)
     : element_bytes_(bucket.element_bytes),
       flat_(std::move(flat)),
       values_(static_cast<char*>(flat_.storage().mutable_data())),
       leases_(bucket.parameters.size()) {}
 
-bool Buffer::holds(const Slot& slot, const at::Tensor& gradient) const {
+bool BucketStorage::holds(const Slot& slot, const at::Tensor& gradient) const {
   return gradient.defined() && lender_of(gradient) == this &&
          gradient.const_data_ptr() == address(slot);
 }
 
-at::Tensor Buffer::lease(const Slot& slot, const Signature& signature) {
+at::Tensor BucketStorage::lease(const Slot& slot, const Signature& signature) {
   const c10::DispatchKeySet keys(
       c10::computeDispatchKey(signature.dtype, at::kStrided, signature.device));
   at::Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(
@@ -22,30 +22,30 @@ at::Tensor Buffer::lease(const Slot& slot, const Signature& signature) {
   return tensor;
 }
 
-void Buffer::move_in(const Slot& slot, const at::Tensor& gradient) {
+void BucketStorage::move_in(const Slot& slot, const at::Tensor& gradient) {
   c10::TensorImpl& inside = *gradient.unsafeGetTensorImpl();
   inside.set_storage_keep_dtype(lease_storage(slot));
   inside.set_storage_offset(0);
-  c10::VariableVersion& version = leases_[slot.position].version;
+  c10::VariableVersion& version = leases_[slot.index_in_bucket].version;
   if (version.enabled() && inside.version_counter().unique()) {
     inside.set_version_counter(std::move(version));
   }
 }
 
-c10::Storage Buffer::blank_storage() const {
+c10::Storage BucketStorage::blank_storage() const {
   return {c10::Storage::use_byte_size_t{}, 0, c10::DataPtr(nullptr, flat_.device()),
           c10::GetAllocator(flat_.device().type()), /*resizable=*/true};
 }
 
-void Buffer::prepare_leases() {
+void BucketStorage::prepare_leases() {
   for (Lease& lease : leases_) {
     if (!lease.blank) lease.blank = blank_storage();
     if (!lease.version.enabled()) lease.version = c10::VariableVersion(0);
   }
 }
 
-c10::Storage Buffer::lease_storage(const Slot& slot) {
-  Lease& lease = leases_[slot.position];
+c10::Storage BucketStorage::lease_storage(const Slot& slot) {
+  Lease& lease = leases_[slot.index_in_bucket];
   TORCH_INTERNAL_ASSERT(!lease.is_out, "a slot was leased twice");
   lease.buffer = shared_from_this();
   lease.is_out = true;
@@ -55,22 +55,22 @@ c10::Storage Buffer::lease_storage(const Slot& slot) {
   return storage;
 }
 
-void Buffer::end_lease(void* context) {
+void BucketStorage::end_lease(void* context) {
   auto* lease = static_cast<Lease*>(context);
-  const std::shared_ptr<Buffer> buffer = std::move(lease->buffer);
+  const std::shared_ptr<BucketStorage> buffer = std::move(lease->buffer);
   lease->is_out = false;
 }
 
-const Buffer* Buffer::lender_of(const at::Tensor& tensor) {
+const BucketStorage* BucketStorage::lender_of(const at::Tensor& tensor) {
   if (!tensor.has_storage()) return nullptr;
   const c10::DataPtr& memory = tensor.storage().data_ptr();
   if (memory.get_deleter() != end_lease) return nullptr;
   return static_cast<Lease*>(memory.get_context())->buffer.get();
 }
 
-void Buffer::note_recorded_stream(const at::Tensor& leased, c10::Stream stream) {
+void BucketStorage::note_recorded_stream(const at::Tensor& leased, c10::Stream stream) {
   const auto* lease = static_cast<const Lease*>(leased.storage().data_ptr().get_context());
-  Buffer& buffer = *lease->buffer;
+  BucketStorage& buffer = *lease->buffer;
   const std::lock_guard lock(buffer.recorded_mutex_);
   const std::pair record(lease, stream);
   if (!std::count(buffer.recorded_.begin(), buffer.recorded_.end(), record)) {
@@ -78,7 +78,7 @@ void Buffer::note_recorded_stream(const at::Tensor& leased, c10::Stream stream) 
   }
 }
 
-std::vector<c10::Stream> Buffer::take_recorded_streams() {
+std::vector<c10::Stream> BucketStorage::take_recorded_streams() {
   const std::lock_guard lock(recorded_mutex_);
   const auto ended = std::partition(recorded_.begin(), recorded_.end(),
                                     [](const auto& record) { return record.first->is_out.load(); });

@@ -11,14 +11,14 @@ namespace flexreduce {
 
 // A bucket's memory. A slot is *leased* as a storage of its own, so the buffer can tell whether any
 // tensor, view or numpy array still reads that slot, and lives for as long as one does.
-class Buffer : public std::enable_shared_from_this<Buffer> {
+class BucketStorage : public std::enable_shared_from_this<BucketStorage> {
  public:
-  Buffer(const Bucket& bucket, at::Tensor flat);
+  BucketStorage(const Bucket& bucket, at::Tensor flat);
 
   const at::Tensor& flat() const { return flat_; }
   char* address(const Slot& slot) const { return values_ + slot.offset * element_bytes_; }
 
-  bool is_leased(const Slot& slot) const { return leases_[slot.position].is_out; }
+  bool is_leased(const Slot& slot) const { return leases_[slot.index_in_bucket].is_out; }
   bool holds(const Slot& slot, const at::Tensor& gradient) const;
   // Makes the next leases' small objects now. Made in backward, they would settle between freed
   // gradients, and glibc could then reuse so few of those that the heap grew by half the model.
@@ -29,7 +29,7 @@ class Buffer : public std::enable_shared_from_this<Buffer> {
   void move_in(const Slot& slot, const at::Tensor& gradient);
 
   // The buffer that a tensor is a lease of, or null.
-  static const Buffer* lender_of(const at::Tensor& tensor);
+  static const BucketStorage* lender_of(const at::Tensor& tensor);
 
   // The user has called `record_stream` on a lease: that stream may read it after it is freed.
   static void note_recorded_stream(const at::Tensor& leased, c10::Stream stream);
@@ -39,7 +39,7 @@ class Buffer : public std::enable_shared_from_this<Buffer> {
  private:
   struct Lease {
     std::atomic<bool> is_out{false};
-    std::shared_ptr<Buffer> buffer;
+    std::shared_ptr<BucketStorage> buffer;
     c10::Storage blank;
     c10::VariableVersion version{c10::VariableVersion::DISABLED};
   };

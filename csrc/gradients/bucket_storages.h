@@ -1,6 +1,6 @@
 #pragma once
 
-#include "gradients/buffer.h"
+#include "gradients/bucket_storage.h"
 #include "gradients/registry.h"
 #include "schedule/schedule.h"
 #include "transport/transport.h"
@@ -14,15 +14,15 @@ struct Write {
 };
 
 // The buffer of each bucket in the schedule's current layout.
-class Buffers {
+class BucketStorages {
  public:
-  Buffers(Registry& registry, const Schedule& schedule)
+  BucketStorages(Registry& registry, const Schedule& schedule)
       : registry_(registry), schedule_(schedule) {}
 
   // A buffer in which these writes change no tensor but the gradients that they carry. If the user
   // still holds an old gradient in one of the slots, it is not the same buffer as last time.
-  Buffer& writable(int bucket, const std::vector<Write>& writes, Transport& transport);
-  Buffer& operator[](int bucket) { return *pairs_[bucket].current; }
+  BucketStorage& writable(int bucket, const std::vector<Write>& writes, Transport& transport);
+  BucketStorage& operator[](int bucket) { return *pairs_[bucket].current; }
 
   // Lets go of an outdated layout's buffers. They live on for as long as gradients are in them.
   void follow_layout();
@@ -36,15 +36,15 @@ class Buffers {
 
  private:
   struct Pair {
-    std::shared_ptr<Buffer> current;
-    std::shared_ptr<Buffer> spare;
-    std::weak_ptr<Buffer> released_current;
-    std::weak_ptr<Buffer> released_spare;
+    std::shared_ptr<BucketStorage> current;
+    std::shared_ptr<BucketStorage> spare;
+    std::weak_ptr<BucketStorage> released_current;
+    std::weak_ptr<BucketStorage> released_spare;
   };
 
   void allocate_missing(Transport& transport);
-  std::shared_ptr<Buffer> allocate(int bucket, Transport& transport);
-  std::vector<int> held_in(const Buffer& buffer, const std::vector<Write>& writes) const;
+  std::shared_ptr<BucketStorage> allocate(int bucket, Transport& transport);
+  std::vector<int> held_in(const BucketStorage& buffer, const std::vector<Write>& writes) const;
 
   Registry& registry_;
   const Schedule& schedule_;

@@ -1,14 +1,14 @@
-#include "gradients/buffers.h"
+#include "gradients/bucket_storages.h"
 
 namespace flexreduce {
 
-void Buffers::follow_layout() {
+void BucketStorages::follow_layout() {
   if (layout_version_ == schedule_.layout_version()) return;
   layout_version_ = schedule_.layout_version();
   pairs_.assign(schedule_.layout().buckets().size(), {});
 }
 
-void Buffers::reserve(Transport& transport) {
+void BucketStorages::reserve(Transport& transport) {
   follow_layout();
   allocate_missing(transport);
   for (const Pair& pair : pairs_) {
@@ -16,7 +16,7 @@ void Buffers::reserve(Transport& transport) {
   }
 }
 
-void Buffers::allocate_missing(Transport& transport) {
+void BucketStorages::allocate_missing(Transport& transport) {
   const auto is_allocated = [](const Pair& pair) { return pair.current != nullptr; };
   if (std::all_of(pairs_.begin(), pairs_.end(), is_allocated)) return;
   for (Parameter& parameter : registry_.all()) {
@@ -28,15 +28,15 @@ void Buffers::allocate_missing(Transport& transport) {
   }
 }
 
-void Buffers::pin() { pinned_.insert(pinned_.end(), pairs_.begin(), pairs_.end()); }
+void BucketStorages::pin() { pinned_.insert(pinned_.end(), pairs_.begin(), pairs_.end()); }
 
-void Buffers::release() {
+void BucketStorages::release() {
   for (Pair& pair : pairs_) {
     if (pair.current) pair = {nullptr, nullptr, pair.current, pair.spare};
   }
 }
 
-void Buffers::forget_recorded_streams() {
+void BucketStorages::forget_recorded_streams() {
   for (const Pair& pair : pairs_) {
     for (const auto& buffer :
          {pair.current, pair.spare, pair.released_current.lock(), pair.released_spare.lock()}) {
@@ -45,14 +45,15 @@ void Buffers::forget_recorded_streams() {
   }
 }
 
-std::shared_ptr<Buffer> Buffers::allocate(int bucket, Transport& transport) {
+std::shared_ptr<BucketStorage> BucketStorages::allocate(int bucket, Transport& transport) {
   const Bucket& shape = schedule_.layout().buckets()[bucket];
   const Signature& signature = registry_[shape.parameters.front()].signature;
   const auto options = c10::TensorOptions(registry_.wire_dtype(signature)).device(signature.device);
-  return std::make_shared<Buffer>(shape, transport.allocate(shape, options));
+  return std::make_shared<BucketStorage>(shape, transport.allocate(shape, options));
 }
 
-std::vector<int> Buffers::held_in(const Buffer& buffer, const std::vector<Write>& writes) const {
+std::vector<int> BucketStorages::held_in(const BucketStorage& buffer,
+                                         const std::vector<Write>& writes) const {
   std::vector<int> held;
   for (const Write& write : writes) {
     const Slot& slot = schedule_.layout().slot(write.index);
@@ -61,7 +62,8 @@ std::vector<int> Buffers::held_in(const Buffer& buffer, const std::vector<Write>
   return held;
 }
 
-Buffer& Buffers::writable(int bucket, const std::vector<Write>& writes, Transport& transport) {
+BucketStorage& BucketStorages::writable(int bucket, const std::vector<Write>& writes,
+                                        Transport& transport) {
   follow_layout();
   auto& [current, spare, released_current, released_spare] = pairs_[bucket];
   if (!current) {
