@@ -78,15 +78,18 @@ uint32_t Channel::greatest(uint32_t mine) {
 
 void Channel::check_topic(Topic mine, char theirs, int peer) const {
   if (static_cast<char>(mine) == theirs) return;
+  // The rank that is closing will never issue the collective that the other is about to.
+  const auto are = [&](Topic one, Topic other) {
+    return mine == one && theirs == static_cast<char>(other);
+  };
+  if (are(Topic::kGreatest, Topic::kClose) || are(Topic::kClose, Topic::kGreatest)) {
+    const std::string closing = mine == Topic::kClose ? ranks.my_name() : ranks.name_of(peer);
+    throw Fault::collective_left_unmatched(closing + ", or ended there,");
+  }
   const auto activity = [](char topic) -> std::string {
-    switch (static_cast<Topic>(topic)) {
-      case Topic::kTurn:
-        return "starting a forward, a round of another wrapper or a join()";
-      case Topic::kGreatest:
-        return "issuing one of the model's own collectives";
-      default:
-        return "synchronising gradients";
-    }
+    return topic == static_cast<char>(Topic::kTurn)
+               ? "starting a forward, a round of another wrapper or a join()"
+               : "synchronising gradients";
   };
   throw Fault(Fault::kLost,
               "the ranks are out of step: this rank is " + activity(static_cast<char>(mine)) +

@@ -9,6 +9,7 @@ enum class HoldReason {
   kFirstRound,
   kOtherCommunication,
   kCommHook,
+  kNoHostChannel,
   kPythonGroup,
   kOtherWrapper,
   // One rank may have these alone.
@@ -36,6 +37,8 @@ constexpr const char* describe(HoldReason reason) {
     case HoldReason::kCommHook:
       return "other collectives run during backward, and there is a comm hook (static_graph=True "
              "overlaps them, as long as all ranks run the same graph)";
+    case HoldReason::kNoHostChannel:
+      return "there is a comm hook, and the host channel could not connect";
     case HoldReason::kPythonGroup:
       return "the collectives of a process group that is written in Python cannot be seen "
              "(static_graph=True overlaps anyway)";

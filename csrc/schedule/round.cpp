@@ -15,7 +15,11 @@ RoundState Round::handle(RoundEvent event) {
 }
 
 void Round::start(Channel& channel, int divisor, HoldReason reason) {
-  const HoldReason shared_reason = schedule_.reason_to_hold();
+  // Under a comm hook, an unexpected collective needs an exchange that is no collective itself.
+  const bool cannot_catch_up =
+      schedule_.policy().has_fixed_layout && !channel.is_apart_from_group();
+  const HoldReason shared_reason =
+      cannot_catch_up ? HoldReason::kNoHostChannel : schedule_.reason_to_hold();
   if (shared_reason != HoldReason::kNone || !allows_launching(reason)) {
     handle(RoundEvent::kStartHolding);
   } else {
@@ -84,7 +88,7 @@ void Round::before_collective() {
                     // plan.
     if (catches_up) {
       hold_reason_ = HoldReason::kCommHook;
-      if (channel_->is_apart_from_group()) launch_until(channel_->greatest(next_bucket_));
+      launch_until(channel_->greatest(next_bucket_));
     } else if (schedule_.policy().uses_process_group) {
       while (is_next_bucket_due()) launch_until(next_bucket_ + 1);
     }

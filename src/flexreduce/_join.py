@@ -143,12 +143,17 @@ class JoinBlock:
             claim = f"{sys.maxsize - forwards:020}" if self.may_be_last_joiner else ""
             self.may_be_last_joiner = self._wrappers[0].reducer.core.exchange_least(claim) == claim
             return
-        hooks = self._join._join_hooks
-        for at, hook in enumerate(hooks):
-            if isinstance(hook, FlexJoinHook) and self._is_unfinished(hook.ddp):
-                for remaining in hooks[at:]:
-                    remaining.main_hook()
-                return
+        if not any(map(self._is_unfinished, self._wrappers)):
+            return
+        # This rank's inputs have run out in the middle of an iteration, as after a failed round.
+        finished = {each for each in self._in_iteration if not self._is_unfinished(each)}
+        hooks = [(hook, getattr(hook, "ddp", None)) for hook in self._join._join_hooks]
+        first = min(
+            at for at, (_, ddp) in enumerate(hooks) if ddp in set(self._wrappers) - finished
+        )
+        for hook, ddp in hooks[first:]:
+            if ddp not in finished:
+                hook.main_hook()
 
     def serve_iteration(self, wrapper: Any) -> None:
         while not self._served[wrapper.reducer.core.number]:

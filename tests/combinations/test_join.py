@@ -210,3 +210,17 @@ def test_a_layer_in_two_wrappers_is_divided_once(rank: Rank) -> None:
     with Join(list(model)):
         for active in uneven(rank, [1, 3, 5]):
             train(rank, model, plain, active)
+
+
+@scenario()
+def test_a_rank_may_join_in_the_middle_of_another_joinables_iteration(rank: Rank) -> None:
+    """Rank 0's last step fails before it has reached its first wrapper."""
+    model, counter = two_wrappers(rank), StepCounter()
+    with Join([*model, counter]):
+        with pytest.raises(SyncError, match="in the same order"):
+            model[1 - rank.index].sync_gradients()
+        for order in [(0, 1), (1, 0)] if rank.index == 1 else []:
+            for at in order:
+                model[at].sync_gradients()
+            counter.step()
+    assert counter.total == 2

@@ -1,5 +1,6 @@
 """The model's own communication in backward."""
 
+import os
 import time
 from datetime import timedelta
 from functools import partial
@@ -278,3 +279,13 @@ def test_a_rank_that_skips_the_first_backward_may_issue_its_collective_by_hand(r
             scaled_by_all(model, 1, torch.ones(()))
             model.sync_gradients()
         require_exact(model, with_collective, [0], rank.world)
+
+
+@scenario()
+def test_a_comm_hook_meets_a_late_collective_without_the_host_channel(rank: Rank) -> None:
+    os.environ["GLOO_SOCKET_IFNAME"] = "missing0"  # The group itself is connected by now.
+    model = rank.wrap(Stack())
+    model.register_comm_hook(None, allreduce_hook)
+    for _ in range(4):
+        train(rank, model)
+    train(rank, model, lambda model, index: with_collective(model, index, (1, 5)[index]))

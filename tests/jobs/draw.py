@@ -87,13 +87,13 @@ def _insert(dice, work, action):
     stages.insert(dice.randint(0, len(stages)), action)
 
 
-def _add_collectives(dice, step, count):
+def _add_collectives(dice, step, count, is_per_iteration):
     """Every rank must issue them, and must find its wrappers in the same task as the others do."""
     checkpointed, from_hook = _some(dice, step.wrappers, 0.1), dice.random() < 0.1
     for work in step.work.values():
         work.from_hook = from_hook
         for each in work.passes:
-            each.is_checkpointed = each.wrapper in checkpointed
+            each.is_checkpointed = each.wrapper in checkpointed and not is_per_iteration
         for _ in range(count):
             _insert(dice, work, dice.choice(["collective in hook", "collective in function"]))
 
@@ -123,7 +123,9 @@ def _add_failure(dice, job, step):
     never_reached = stages[: stages.index("failure")]
     if any(str(stage).startswith("collective") for stage in never_reached):
         step.ending = "lost"
-        if not job.has_sockets or dice.random() < 0.7:  # Without sockets nothing ends the wait.
+        # Only the host channel can end the peers' wait, and it may not be there before a round.
+        has_channel = job.has_sockets and job.options["init_sync"]
+        if not has_channel or dice.random() < 0.7:
             next(each for each in work.passes if "failure" in each.stages).stages.remove("failure")
             work.passes[0].stages.insert(0, "failure")
             step.ending = "failed"
@@ -145,7 +147,7 @@ def _draw_step(dice, job, phase, active, steady_seed, collectives):
     if not is_per_iteration:
         step.backwards = dice.choice(["one"] * 8 + ["repeated", "two forwards first"])
     if collectives and len(active) == job.world:
-        _add_collectives(graphs, step, collectives)
+        _add_collectives(graphs, step, collectives, is_per_iteration)
     elif steady_seed is None:
         _add_disagreements(dice, step, is_per_iteration)
 
