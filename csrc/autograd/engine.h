@@ -21,8 +21,6 @@ using torch::autograd::variable_list;
 // A shared_ptr up to torch 2.12, and an intrusive_ptr from 2.13.
 using NodePtr = decltype(torch::autograd::impl::grad_accumulator(std::declval<at::Tensor>()));
 
-using WeakTensor = c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
-
 constexpr int kNoTask = -1;
 
 // A *task* is one call of backward or autograd.grad. Tasks nest when backward re-enters.

@@ -1,5 +1,7 @@
 #include "autograd/observer.h"
 
+#include "weak_tensor.h"
+
 namespace flexreduce {
 
 template <class Call>

@@ -124,7 +124,7 @@ void Wrapper::prepare_for_backward(bool is_capturing) {
 
 void Wrapper::broadcast_buffers(int source) {
   are_buffers_due_ = false;
-  reducer.communicate([&] { callbacks->broadcast_buffers(source, current_task() != kNoTask); });
+  callbacks->broadcast_buffers(source, current_task() != kNoTask);
 }
 
 void Wrapper::set_join_rules(std::optional<JoinRules> rules) {

@@ -3,6 +3,7 @@
 
 #include "autograd/observer.h"
 #include "reducer.h"
+#include "weak_tensor.h"
 
 namespace flexreduce {
 
@@ -48,7 +49,7 @@ class Wrapper final : public Observer {
   bool are_buffers_due() const { return are_buffers_due_; }
   void set_buffers_due(bool are_due) { are_buffers_due_ = wants_buffers_ = are_due; }
   void note_last_forward(bool wants_buffers) { wants_buffers_ = wants_buffers; }
-  void broadcast_buffers(int source);
+  void broadcast_buffers(int source);  // Only inside a turn.
   void wait_for_futures_after_round() { has_futures_ = true; }
 
   // The rules are empty outside a `Join` block.

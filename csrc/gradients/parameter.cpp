@@ -3,6 +3,8 @@
 #include <ATen/ops/empty_strided.h>
 #include <c10/util/strides.h>
 
+#include "weak_tensor.h"
+
 namespace flexreduce {
 namespace {
 
@@ -63,8 +65,7 @@ at::Tensor Signature::empty() const {
 }
 
 void Parameter::free_unless_used() {
-  const c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl> weak(
-      tensor.getIntrusivePtr());
+  const WeakTensor weak(tensor.getIntrusivePtr());
   tensor.reset();
   tensor = at::Tensor(weak.lock());
   if (tensor.defined()) return;

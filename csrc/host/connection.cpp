@@ -47,6 +47,10 @@ Announcement announcement_in(const SocketChannel::Notice& notice) {
   return from_bytes<Announcement>(notice.payload).at(0);
 }
 
+void send(SocketChannel& sockets, const Announcement& news) {
+  sockets.notify(to_bytes(std::vector{news}));
+}
+
 std::string first_line(const std::string& text) { return text.substr(0, text.find('\n')); }
 
 }  // namespace
@@ -161,13 +165,11 @@ void Connection::check_same_group_as_previous_rank() {
 }
 
 void Connection::announce_dropped(int wrapper) {
-  const Announcement news{Announcement::kDropped, wrapper, exchanges()};
-  if (sockets_ && !breakdown_) sockets_->notify(to_bytes(std::vector{news}));
+  if (sockets_ && !breakdown_) send(*sockets_, {Announcement::kDropped, wrapper, exchanges()});
 }
 
 void Connection::announce_failure(uint32_t collectives) {
-  const Announcement news{Announcement::kFailure, collectives, exchanges()};
-  if (sockets_) sockets_->notify(to_bytes(std::vector{news}));
+  if (sockets_) send(*sockets_, {Announcement::kFailure, collectives, exchanges()});
 }
 
 void Connection::announce_progress() {
@@ -175,7 +177,7 @@ void Connection::announce_progress() {
     return;
   progress_announced_at_ = Wait::Clock::now();
   pass_on_progress();
-  sockets_->notify(to_bytes(std::vector{Announcement{Announcement::kProgress, 0, exchanges()}}));
+  send(*sockets_, {Announcement::kProgress, 0, exchanges()});
 }
 
 // Every rank is within log2(N) steps from neighbour to neighbour, so the news goes no further.
@@ -191,9 +193,7 @@ void Connection::pass_on_progress() {
   }
   if (!nearest) return;
   progress_heard_at_ = Wait::Clock::now();
-  if (int64_t{1} << ++nearest->value < ranks.size()) {
-    sockets_->notify(to_bytes(std::vector{*nearest}));
-  }
+  if (int64_t{1} << ++nearest->value < ranks.size()) send(*sockets_, *nearest);
 }
 
 void Connection::check_not_dropped(int wrapper) const {

@@ -84,8 +84,8 @@ void Round::before_collective() {
       schedule_.policy().has_fixed_layout && !schedule_.clock().expects_collectives();
   const RoundState state = handle(catches_up ? RoundEvent::kCatchUp : RoundEvent::kCollective);
   if (state == RoundState::kLaunching || state == RoundState::kPaused) {
-    agreed_plan();  // The collective may block this thread, and peers may need its part of the
-                    // plan.
+    // The collective may block this thread, and peers may need its part of the plan.
+    agreed_plan();
     if (catches_up) {
       hold_reason_ = HoldReason::kCommHook;
       launch_until(channel_->greatest(next_bucket_));

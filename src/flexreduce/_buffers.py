@@ -15,9 +15,7 @@ class ModuleBuffers:
 
     def are_broadcast_between_rounds(self) -> bool:
         wrapper = self._wrapper
-        # Older torches have only the second of these arguments.
-        is_enabled = vars(wrapper).get("forward_sync_buffers", wrapper.broadcast_buffers)
-        return bool(is_enabled and wrapper.modules_buffers) and not self.has_hook()
+        return bool(wrapper.broadcast_buffers and wrapper.modules_buffers) and not self.has_hook()
 
     @torch.no_grad()
     def broadcast(self, source: int, is_in_backward: bool) -> None:

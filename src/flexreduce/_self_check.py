@@ -60,19 +60,16 @@ class _Trial:
         self.reducer.end_forward(output, synchronises=True)
         return output
 
-    def rounds(self) -> int:
-        return self.reducer.rounds()
-
     def is_exact(self, body: Body) -> bool:
         """Runs enough steps for the plan to stand, and for predictions to be used."""
         self._twin.zero_grad()
         body(self._twin).backward()
         expected = [None if w.grad is None else (_FACTOR * w.grad).tolist() for w in self._twin]
         for _ in range(4):
-            before = self.rounds()
+            before = self.reducer.rounds()
             self.forward(body).backward()
             got = [None if w.grad is None else w.grad.tolist() for w in self.weights]
-            if got != expected or self.rounds() != before + 1:
+            if got != expected or self.reducer.rounds() != before + 1:
                 return False
         return True
 
@@ -99,13 +96,13 @@ def _finds_the_outermost_end(trial: _Trial) -> bool:
     if not trial.is_exact(shared):
         return False
     # Here the round opens in an inner backward, and must not close until the outer one ends.
-    start, before = torch.ones(2, dtype=torch.float64, requires_grad=True), trial.rounds()
+    start, before = torch.ones(2, dtype=torch.float64, requires_grad=True), trial.reducer.rounds()
 
     def wrapped(x: Tensor) -> Tensor:
         return x * trial.forward(_product)
 
     _reentrant(wrapped, _reentrant(wrapped, start)).sum().backward()
-    return trial.rounds() == before + 1
+    return trial.reducer.rounds() == before + 1
 
 
 def _sets_a_sent_gradient_aside(trial: _Trial) -> bool:
@@ -123,9 +120,9 @@ def _sets_a_sent_gradient_aside(trial: _Trial) -> bool:
 
 
 def _tells_grad_from_backward(trial: _Trial) -> bool:
-    before = trial.rounds()
+    before = trial.reducer.rounds()
     torch.autograd.grad(trial.forward(_product), list(trial.weights))
-    return trial.rounds() == before
+    return trial.reducer.rounds() == before
 
 
 def _hears_of_a_failure(trial: _Trial) -> bool:
