@@ -8,7 +8,7 @@ READY := $(VENV)/.ready
 PYTEST := $(BIN)/python -m pytest -q --timeout 600
 TORCHRUN := $(BIN)/python -m torch.distributed.run --standalone --nproc-per-node 2
 CORE_TESTS := tests/kernels tests/exactness tests/surface tests/faults tests/streams tests/gpu \
-              tests/combinations tests/jobs tests/install/test_newer_torch.py
+              tests/combinations tests/habits tests/jobs tests/install/test_newer_torch.py
 CXX_FILES = $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu')
 
 .PHONY: demo test lint format benchmark benchmark-link benchmark-scaling test-torch \

@@ -36,11 +36,11 @@ auto locked(Result (Class::*method)(Arguments...)) {
   };
 }
 
-template <class Result>
-auto locked(Result (*step)(const std::shared_ptr<Wrapper>&)) {
-  return [step](const std::shared_ptr<Wrapper>& wrapper) {
+template <class Result, class... Arguments>
+auto locked(Result (*step)(const std::shared_ptr<Wrapper>&, Arguments...)) {
+  return [step](const std::shared_ptr<Wrapper>& wrapper, Arguments... arguments) {
     const Exclusive exclusive(*wrapper);
-    return step(wrapper);
+    return step(wrapper, arguments...);
   };
 }
 
@@ -90,19 +90,22 @@ auto signatures_of(Wrapper& wrapper) {
   return signatures;
 }
 
-// The least of the ranks' texts that is not empty.
-Bytes exchange_least(Wrapper& wrapper, const Bytes& mine) {
+template <Topic topic>
+Bytes exchange(Wrapper& wrapper, const Bytes& mine) {
   const Exclusive exclusive(wrapper);
-  Bytes least;
+  Bytes merged;
   wrapper.reducer.communicate(
-      [&] { least = wrapper.connection->channel().exchange(Topic::kFirst, mine); });
-  return least;
+      [&] { merged = wrapper.connection->channel().exchange(topic, mine); });
+  return merged;
 }
 
-void use_comm_hook(Wrapper& wrapper, py::object state, py::object hook) {
+void use_comm_hook(Wrapper& wrapper, py::object state, py::object hook,
+                   bool averages_beyond_group) {
   auto wrapped = std::make_unique<c10d::PythonCommHook>(std::move(state), std::move(hook));
   const Exclusive exclusive(wrapper);
-  wrapper.reducer.use_comm_hook(std::move(wrapped));
+  // DDP does not regroup under that flag, and torchft counts on it.
+  const bool keeps_first_layout = wrapper.reducer.options().find_unused_parameters;
+  wrapper.reducer.use_comm_hook(std::move(wrapped), {keeps_first_layout, averages_beyond_group});
 }
 
 // The translator is global, since a Fault may also pass through torch's binding of a collective.
@@ -146,12 +149,30 @@ void bind_join(py::module_& module) {
 
 void bind_wrapper(py::module_& module) {
   py::class_<Options>(module, "Options")
-      .def(py::init<std::vector<int64_t>, std::optional<c10::ScalarType>, bool, bool, int64_t>());
+      .def(py::init<std::vector<int64_t>, std::optional<c10::ScalarType>, bool, bool, bool,
+                    int64_t>());
+  py::class_<BufferRequest>(module, "BufferRequest")
+      .def(py::init<bool, bool>(), py::arg("stay_due"), py::arg("have_changed"));
+  py::enum_<ForwardKind>(module, "ForwardKind")
+      .value("SYNCHRONISING", ForwardKind::kSynchronising)
+      .value("NO_SYNC", ForwardKind::kNoSync)
+      .value("TRAINS_NOTHING", ForwardKind::kTrainsNothing);
   py::class_<Wrapper, std::shared_ptr<Wrapper>>(module, "Wrapper")
       .def(py::init(&make_wrapper))
       .def_readonly("serial", &Wrapper::serial)
       .def_property_readonly("number", [](const Wrapper& self) { return self.reducer.number(); })
       .def_property_readonly("are_buffers_due", &Wrapper::are_buffers_due)
+      .def_property_readonly("rank_name",
+                             [](const Wrapper& self) { return self.connection->ranks.my_name(); })
+      .def("is_armed", &Wrapper::is_armed, py::call_guard<py::gil_scoped_release>())
+      .def_property_readonly("has_open_round",
+                             [](const Wrapper& self) { return self.reducer.round() != nullptr; })
+      .def_property_readonly("rounds_opened", &Wrapper::rounds_opened)
+      .def_property_readonly(
+          "elements_reduced_by_user",
+          [](const Wrapper& self) { return self.elements_reduced_by_user.load(); })
+      .def("confirm_parameters_before_backward", &Wrapper::confirm_parameters_before_backward)
+      .def("set_digest", locked(&Wrapper::set_digest))
       .def("finish_connecting", locked(&Wrapper::finish_connecting))
       .def("note_one_host", locked(&Reducer::note_one_host))
       .def("use_shared_memory", locked(&Reducer::use_shared_memory))
@@ -159,11 +180,11 @@ void bind_wrapper(py::module_& module) {
       .def("use_comm_hook", &use_comm_hook)
       .def("promise_static_graph", locked(&Reducer::promise_static_graph))
       .def("set_sync_enabled", locked(&Wrapper::set_sync_enabled))
-      .def("set_armed", locked(&Wrapper::set_armed))
+      .def("arm_by_hand", locked(&Wrapper::arm_by_hand))
       .def("set_join_rules", locked(&Wrapper::set_join_rules))
       .def("update_parameters", locked(&Wrapper::update_parameters))
       .def("begin_forward", locked(&Wrapper::begin_forward))
-      .def("end_forward", locked(&Wrapper::end_recording_forward))
+      .def("end_forward", locked(&Wrapper::end_forward))
       .def("prepare_for_backward", locked(&Wrapper::prepare_for_backward))
       .def("finalize_backward", locked(&Reducer::finalize_backward))
       .def("forget_closed_round", locked(&Reducer::forget_closed_round))
@@ -171,10 +192,11 @@ void bind_wrapper(py::module_& module) {
       .def("announce_no_round", locked(&announce_no_round))
       .def("set_buffers_due", locked(&Wrapper::set_buffers_due))
       .def("note_last_forward", locked(&Wrapper::note_last_forward))
-      .def("broadcast_due_buffers", locked(&broadcast_due_buffers))
+      .def("broadcast_buffers", locked(&broadcast_buffers))
       .def("run_buffer_hook_in_turn", locked(&run_buffer_hook_in_turn))
       .def("wait_for_futures_after_round", locked(&Wrapper::wait_for_futures_after_round))
-      .def("exchange_least", &exchange_least)
+      .def("exchange_least", &exchange<Topic::kFirst>)
+      .def("exchange_lines", &exchange<Topic::kLines>)
       .def("detach", locked(&Wrapper::detach))
       .def("stats", &stats_of)
       .def("usage", &usage_of)
@@ -189,6 +211,7 @@ PYBIND11_MODULE(_C, module) {
   bind_connection(module);
   bind_join(module);
   bind_wrapper(module);
+  module.def("count_user_reductions", &count_user_reductions);
   module.def("fingerprint", &fingerprint);
   module.def("pack_kernels", &pack_kernels);
   module.def("raise_faults_as", &raise_faults_as);

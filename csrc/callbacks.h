@@ -1,7 +1,10 @@
 #pragma once
 
+#include <ATen/core/Tensor.h>
+
 #include <optional>
 #include <string>
+#include <vector>
 
 namespace flexreduce {
 
@@ -16,7 +19,8 @@ class Callbacks {
   // Returns why the ranks' wrappers do not match, if they do not. Every rank gets the same answer.
   virtual std::optional<std::string> connect_wrapper() = 0;
   // A rank that is in backward takes part, but keeps its values, which its graph may have saved.
-  virtual void broadcast_buffers(int source, bool is_in_backward) = 0;
+  // If `may_have_changed`, all ranks first compare the buffers' shapes.
+  virtual void broadcast_buffers(int source, bool is_in_backward, bool may_have_changed) = 0;
   // Waits for the futures that a buffer hook has returned.
   virtual void wait_for_futures() = 0;
 
@@ -25,7 +29,17 @@ class Callbacks {
   // What is known of the ranks that the last wait was for.
   virtual std::string describe_absent_ranks(int64_t round) = 0;
 
-  virtual void warn_bypassed(const std::string& parameter) = 0;
+  // Before a call of backward, if a forward has found other parameters in the module than before.
+  virtual void confirm_parameters() = 0;
+  // These two make gradients that may never be averaged. `sample` has a few of the parameters.
+  virtual void note_local_backward(const std::vector<at::Tensor>& sample,
+                                   bool has_layer_on_data) = 0;
+  virtual void note_autograd_grad(const std::vector<at::Tensor>& sample) = 0;
+  // The different digests that the ranks gave to `Wrapper::set_digest`, with "none" for no digest.
+  virtual void compare_digests(const std::vector<std::string>& digests) = 0;
+
+  virtual void warn_newly_averaged(const std::vector<std::string>& parameters) = 0;
+  virtual void warn_hook_bypassed(const std::string& parameter) = 0;
   virtual void warn_unused_parameters() = 0;
   virtual void warn_shared_memory_full() = 0;
 };

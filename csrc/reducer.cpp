@@ -28,7 +28,11 @@ Reducer::Reducer(const NamedTensors& parameters, const std::vector<int>& slotted
       transport_(make_transport("process_group", group_)),
       schedule_(registry_.items(), bits_of(slotted), policy()),
       buckets_(registry_, schedule_) {
-  if (group_.is_written_in_python()) schedule_.note_python_group();
+  // With one rank there is no order to keep.
+  if (group_.is_written_in_python() && group_.size() > 1) schedule_.note_python_group();
+  for (int index = 0; index < registry_.size(); ++index) {
+    if (registry_[index].tensor.requires_grad()) known_to_be_averaged_.set(index);
+  }
 }
 
 void Reducer::still_waiting(double seconds, int peer) {
@@ -69,9 +73,9 @@ void Reducer::use_shared_memory(int descriptor) {
   set_transport(make_shared_memory_transport(descriptor, group_, connection_));
 }
 
-void Reducer::use_comm_hook(std::unique_ptr<c10d::CommHookInterface> hook) {
+void Reducer::use_comm_hook(std::unique_ptr<c10d::CommHookInterface> hook, CommHookUse use) {
   TORCH_CHECK(!open_, "register_comm_hook cannot be called during backward.");
-  set_transport(make_comm_hook_transport(std::move(hook), group_));
+  set_transport(make_comm_hook_transport(std::move(hook), use, group_));
 }
 
 Policy Reducer::policy() const {
@@ -134,15 +138,24 @@ void Reducer::expect(const std::vector<int>& ids) {
   open_->round.expect(std::move(indices));
 }
 
+void Reducer::replay_accumulations(const std::vector<int>& ids, Bits averaged) {
+  open_->mover.leave_out(std::move(averaged));
+  for (int id : ids) {
+    if (const int index = registry_.all()[id].index; index >= 0)
+      open_->round.end_accumulating(index);
+  }
+}
+
 void Reducer::start_round(int divisor, HoldReason reason) {
   communicate([&] { open_->round.start(connection_.channel(), divisor, reason); });
 }
 
-void Reducer::before_accumulating(int id) {
+void Reducer::before_accumulating(int id, bool has_user_hook) {
   if (id >= 2) __builtin_prefetch(&registry_.all()[id - 2]);  // Gradients mostly come in reverse.
   Parameter& parameter = registry_.all()[id];
   if (open_ && parameter.index >= 0) {
     open_->mover.before_accumulating(parameter);
+    if (has_user_hook && !is_capturing_) open_->mover.before_user_hook(parameter);
     open_->round.begin_accumulating(parameter.index);
   }
   if (!parameter.grad().defined()) parameter.is_fresh = true;
@@ -220,14 +233,30 @@ void Reducer::record(const Outcome& outcome) {
     use_transport("process_group");
   }
   buckets_.follow_layout();
-  if (is_full) due_warnings_.push_back(&Callbacks::warn_shared_memory_full);
+  if (is_full) due_warnings_.push_back([this] { callbacks_.warn_shared_memory_full(); });
+  note_warnings(outcome);
+}
+
+void Reducer::note_warnings(const Outcome& outcome) {
+  const Bits outside_buckets = outcome.merged.leftover | outcome.merged.sparse;
+  if (transport_->abilities().averages_beyond_group && outside_buckets.any()) {
+    const std::string name = registry_[outside_buckets.first()].name;
+    due_warnings_.push_back([this, name] { callbacks_.warn_hook_bypassed(name); });
+  }
+  // A parameter that was not trainable at first has no slot for its first gradient.
+  if (const Bits added = outside_buckets - known_to_be_averaged_; added.any()) {
+    known_to_be_averaged_ = known_to_be_averaged_ | added;
+    std::vector<std::string> names;
+    added.for_each([&](int index) { names.push_back(registry_[index].name); });
+    due_warnings_.push_back([this, names] { callbacks_.warn_newly_averaged(names); });
+  }
   if (ledger_.rounds == options_.unused_rounds) {
-    due_warnings_.push_back(&Callbacks::warn_unused_parameters);
+    due_warnings_.push_back([this] { callbacks_.warn_unused_parameters(); });
   }
 }
 
 void Reducer::warn_after_round() {
-  for (const auto warn : std::exchange(due_warnings_, {})) (callbacks_.*warn)();
+  for (const auto& warn : std::exchange(due_warnings_, {})) warn();
 }
 
 void Reducer::discard_round() {

@@ -4,6 +4,8 @@
 // starts and closes. Every method is called with the connection's mutex held.
 #pragma once
 
+#include <functional>
+
 #include "callbacks.h"
 #include "gradients/tensor_mover.h"
 #include "host/connection.h"
@@ -16,6 +18,8 @@ struct Options {
   std::optional<c10::ScalarType> reduce_dtype;
   bool keeps_gradients_apart = false;
   bool lazy_bucket_allocation = false;
+  // Under this flag DDP waits for no parameter, so no backward is auxiliary.
+  bool find_unused_parameters = false;
   int64_t unused_rounds = 0;  // When to warn of unused parameters.
 };
 
@@ -36,7 +40,7 @@ class Reducer final : private Connection::Client {
   void note_one_host();
   void use_transport(const std::string& name);
   void use_shared_memory(int descriptor);
-  void use_comm_hook(std::unique_ptr<c10d::CommHookInterface> hook);
+  void use_comm_hook(std::unique_ptr<c10d::CommHookInterface> hook, CommHookUse use);
   void promise_static_graph() { schedule_.promise_static_graph(); }
 
   // Allocates the buckets before the activations, so that running out of memory is recoverable.
@@ -50,8 +54,10 @@ class Reducer final : private Connection::Client {
   // These pass a backward's events to the open round, and turn parameter ids into shared indices.
   void open_round(RoundKind kind);
   void expect(const std::vector<int>& ids);
+  // For a round that opens after its backward, which reached these. `averaged` are indices.
+  void replay_accumulations(const std::vector<int>& ids, Bits averaged);
   void start_round(int divisor, HoldReason reason);
-  void before_accumulating(int id);
+  void before_accumulating(int id, bool has_user_hook);
   void after_accumulating(int id);
   void mark_ready(int id);
   void before_collective();
@@ -69,7 +75,8 @@ class Reducer final : private Connection::Client {
   void warn_after_round();
 
   Registry& registry() { return registry_; }
-  Group& group() { return group_; }
+  const Group& group() const { return group_; }
+  const Options& options() const { return options_; }
   const Schedule& schedule() const { return schedule_; }
   const Ledger& ledger() const { return ledger_; }
   const Transport& transport() const { return *transport_; }
@@ -97,6 +104,7 @@ class Reducer final : private Connection::Client {
   std::string describe_absent_ranks() override;
 
   void record(const Outcome& outcome);
+  void note_warnings(const Outcome& outcome);
   void end_round();
   bool allocates_lazily() const;
   void set_transport(std::unique_ptr<Transport> transport);
@@ -121,7 +129,8 @@ class Reducer final : private Connection::Client {
   std::optional<std::vector<c10::Stream>> closing_streams_;
   HoldReason last_hold_reason_ = HoldReason::kNone;
   bool is_capturing_ = false;
-  std::vector<void (Callbacks::*)()> due_warnings_;
+  Bits known_to_be_averaged_;  // Trainable when the module was wrapped, or named in a warning.
+  std::vector<std::function<void()>> due_warnings_;
 };
 
 }  // namespace flexreduce

@@ -50,6 +50,19 @@ inline const c10::TensorImpl* leaf_of(const Node& node) {
   return static_cast<const AccumulateGrad&>(node).variable.unsafeGetTensorImpl();
 }
 
+// The engine refuses a gradient whose shape is not the one that the accumulator was made with.
+inline void expect_shape_of(const at::Tensor& parameter, Node& accumulator) {
+  if (accumulator.input_metadata(0).shape_as_dim_vector() == parameter.sym_sizes()) return;
+  accumulator.clear_input_metadata();
+  accumulator.add_input_metadata(parameter);
+}
+
+// Whether the accumulator that is running has a hook, besides ours, that sees the new `.grad`.
+inline bool has_hook_after_accumulating(const at::Tensor& parameter) {
+  return torch::autograd::impl::post_acc_grad_hooks(parameter) ||
+         torch::autograd::get_current_node()->post_hooks().size() > 1;
+}
+
 // Cheaper than `name`, which builds a string and may take the GIL.
 inline bool is_custom_function(const Node& node) {
   thread_local ska::flat_hash_map<const char*, bool> answers;
@@ -155,6 +168,19 @@ void for_each_node(Visit&& visit) {
   }
   const NodePtr current = torch::autograd::get_current_node();
   if (current && !nodes.count(current.get())) visit(*current);
+}
+
+// Whether the current task's graph applies a layer to a batch, as a penalty on weights does not.
+inline bool has_layer_on_data() {
+  bool is_found = false;
+  for_each_node([&](const Node& node) {
+    if (is_found || is_accumulator(node) || is_custom_function(node)) return;
+    const std::string name = node.name();
+    is_found = name == "AddmmBackward0" || name == "ConvolutionBackward0" ||
+               name == "EmbeddingBackward0" ||
+               (name == "MmBackward0" && !node.next_edge(0).is_valid());
+  });
+  return is_found;
 }
 
 }  // namespace flexreduce

@@ -58,7 +58,7 @@ void Forwards::begin(std::shared_ptr<const IdsByTensor> recorded) {
   running_forwards.push_back({&forwards.back(), current_task(), recorded, callback, {}});
 }
 
-Forward* Forwards::end(bool synchronises) {
+Forward* Forwards::end(ForwardKind kind) {
   RunningForward running = std::move(running_forwards.back());
   running_forwards.pop_back();
   if (running.recorded) at::removeCallback(running.callback);
@@ -66,7 +66,10 @@ Forward* Forwards::end(bool synchronises) {
   forward.count = static_cast<uint32_t>(at::sequence_number::peek() - forward.first);
 
   const uint64_t thread = at::RecordFunction::currentThreadId();
-  if (!synchronises && forward.count == 1) {  // It made no node, as under `no_grad`.
+  const bool synchronises = kind == ForwardKind::kSynchronising;
+  if (kind == ForwardKind::kTrainsNothing) forward.sync = Forward::kUnknown;
+  const bool is_needless = kind == ForwardKind::kTrainsNothing || forward.count == 1;
+  if (!synchronises && is_needless && &forward == &by_thread_[thread].back()) {
     last_found_ = {};
     by_thread_[thread].pop_back();
     if (by_thread_[thread].empty()) by_thread_.erase(thread);

@@ -17,10 +17,16 @@ namespace flexreduce {
 
 using IdsByTensor = ska::flat_hash_map<const c10::TensorImpl*, int>;
 
+enum class ForwardKind {
+  kSynchronising,
+  kNoSync,
+  kTrainsNothing,  // Grad mode was off, no parameter was trainable, or the forward raised.
+};
+
 struct Forward {
   // Ordered so that the greatest decides what a backward through several forwards is.
   enum Sync : uint8_t {
-    kUnknown,  // Stands for a graph that no forward through the wrapper made.
+    kUnknown,  // Stands for a graph that no training forward through the wrapper made.
     kNoSync,   // It ran under `no_sync`, or has not finished.
     kDone,     // A round has run for it.
     kPending,  // It is waiting for its round.
@@ -51,8 +57,8 @@ class Forwards {
  public:
   // Forwards may nest. With `recorded`, uses of those tensors with grad off are noted.
   void begin(std::shared_ptr<const IdsByTensor> recorded);
-  // Returns the forward if it `synchronises`, and otherwise null.
-  Forward* end(bool synchronises);
+  // Returns the forward if it is synchronising, and otherwise null.
+  Forward* end(ForwardKind kind);
 
   Forward* maker_of(const Node& node);
   // Only for recent forwards, since these serve predictions alone.

@@ -41,7 +41,7 @@ struct Observer::OutputHook final : EagerHook<torch::autograd::FunctionPreHook> 
   }
 
   void run(Observer& self) {
-    self.reached(&forward, std::nullopt);
+    self.reached(&forward);
     const std::lock_guard lock(self.mutex_);
     if (self.round_) forward.sync = Forward::kDone;
   }
@@ -73,6 +73,11 @@ void Observer::track(int id, const at::Tensor& parameter) {
   if (is_detached_ || !parameter.requires_grad() || !parameter.is_leaf()) return;
   // An accumulator runs on the stream that is current when it is made, as it is here under DDP.
   NodePtr node = torch::autograd::impl::grad_accumulator(parameter);
+  if (parameter.sizes() != at::IntArrayRef(tracked.sizes)) {
+    // `parameter.data = ...` keeps an accumulator that is alive, and ours always is.
+    expect_shape_of(parameter, *node);
+    tracked.sizes.assign(parameter.sizes().begin(), parameter.sizes().end());
+  }
   if (tracked.accumulator && tracked.accumulator->get() == node.get()) {
     return tracked.accumulator->move_post_hook_last();
   }
@@ -94,7 +99,7 @@ std::unique_ptr<HookedNode> Observer::hook_accumulator(NodePtr node, int id) {
   const void* before = add_pre_hook(*node, as_hook([id](Observer& self) {
     // Only a task's first accumulation can open a round, so later ones skip the coordinator.
     if (self.last_accumulating_task_ != current_task()) {
-      self.reached(nullptr, id);
+      self.reached(nullptr);
       self.last_accumulating_task_ = current_task();
     }
     self.before_accumulating(id);
@@ -117,6 +122,11 @@ void Observer::set_armed(bool is_armed) {
   armed_for_ = current_task() == kNoTask ? RoundKind::kBackward : RoundKind::kEitherBackward;
 }
 
+bool Observer::is_armed() const {
+  const std::lock_guard lock(mutex_);
+  return armed_for_.has_value();
+}
+
 void Observer::begin_recording_forward() {
   const std::lock_guard lock(mutex_);
   if (current_task() == kNoTask) {
@@ -129,9 +139,9 @@ void Observer::begin_recording_forward() {
   forwards_->begin(records ? ids_ : nullptr);
 }
 
-void Observer::end_recording_forward(bool synchronises, const std::vector<at::Tensor>& outputs) {
+void Observer::end_recording_forward(ForwardKind kind, const std::vector<at::Tensor>& outputs) {
   const std::lock_guard lock(mutex_);
-  Forward* const forward = forwards_->end(synchronises);
+  Forward* const forward = forwards_->end(kind);
   if (!forward) return;
   set_armed(true);
   for (const at::Tensor& output : outputs) {

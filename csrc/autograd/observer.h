@@ -36,11 +36,15 @@ class Observer : public std::enable_shared_from_this<Observer> {
   bool is_detached() const { return is_detached_; }
 
   void begin_recording_forward();
-  void end_recording_forward(bool synchronises, const std::vector<at::Tensor>& outputs);
+  void end_recording_forward(ForwardKind kind, const std::vector<at::Tensor>& outputs);
   // While it is armed, the next backward synchronises, whatever its graph.
   void set_armed(bool is_armed);
   // Off inside `no_sync`.
   void set_sync_enabled(bool is_enabled) { is_sync_enabled_ = is_enabled; }
+
+  // Whether the user has asked for a round, by a forward or by hand, that has not yet run.
+  bool is_armed() const;
+  bool is_sync_enabled() const { return is_sync_enabled_; }
 
   // For a task that has reached one of the hooks. `output_of` is the forward whose output it was.
   Involvement involvement_at_hook(const Forward* output_of);
@@ -62,8 +66,8 @@ class Observer : public std::enable_shared_from_this<Observer> {
   void note_reentry(const Node& node);
 
  protected:
-  // A hook is running: on an output of this forward, or else on this parameter.
-  virtual void reached(const Forward* output_of, std::optional<int> id) = 0;
+  // A hook is running: on an output of this forward, or else on a parameter.
+  virtual void reached(const Forward* output_of) = 0;
   virtual void before_accumulating(int id) = 0;
   virtual void after_accumulating(int id) = 0;
   virtual void mark_ready(int id) = 0;
@@ -74,6 +78,7 @@ class Observer : public std::enable_shared_from_this<Observer> {
   struct OutputHook;
   struct Tracked {
     at::Tensor parameter;
+    c10::SmallVector<int64_t, 2> sizes;  // Those that the accumulator expects of a gradient.
     std::unique_ptr<HookedNode> accumulator;
   };
   struct LeafOutput {

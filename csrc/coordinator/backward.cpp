@@ -24,11 +24,9 @@ const std::shared_ptr<Backward>& backward_without_call() {
 }
 
 void report_communication(Wrapper& wrapper, const Communication& communication) {
-  if (communication.group_size == 1 || wrapper.connection->ranks.size() == 1) return;
+  if (communication.group->getSize() == 1 || wrapper.connection->ranks.size() == 1) return;
   const std::lock_guard lock(wrapper.connection->mutex);
-  const bool holds_all_our_ranks = wrapper.reducer.group().is(communication.group) ||
-                                   communication.group_size == wrapper.world_size;
-  if (holds_all_our_ranks && !communication.is_point_to_point) {
+  if (wrapper.has_all_ranks_in(*communication.group) && !communication.is_point_to_point) {
     wrapper.reducer.before_collective();
   } else {
     wrapper.reducer.before_other_communication();
@@ -189,16 +187,17 @@ void Backward::open_round_if_involved(const std::shared_ptr<Wrapper>& wrapper,
   for (const Communication& earlier : communications_) report_communication(*wrapper, earlier);
 }
 
-void Backward::on_hook(const std::shared_ptr<Wrapper>& wrapper, const Forward* output_of,
-                       std::optional<int> id) {
+void Backward::on_hook(const std::shared_ptr<Wrapper>& wrapper, const Forward* output_of) {
   const std::lock_guard lock(mutex_);
   if (watch_current_task()) {
     open_rounds_in_graph(wrapper.get(), output_of);
   } else if (participant(wrapper).part != Participant::kRound) {
     open_round_if_involved(wrapper, wrapper->involvement_at_hook(output_of), false);
   }
-  std::optional<int>& first_accumulated = participant(wrapper).first_accumulated;
-  if (!first_accumulated) first_accumulated = id;
+  Participant& own = participant(wrapper);
+  if (own.part == Participant::kBypassed && !output_of && !own.has_layer_on_data) {
+    own.has_layer_on_data = has_layer_on_data();
+  }
   const CallInfo* const call = CallInfo::current();
   if (call && call->calling_node) wrapper->note_reentry(*call->calling_node);
 }
@@ -207,7 +206,7 @@ void Backward::before_communication(const Communication& communication) {
   const std::lock_guard lock(mutex_);
   if (watch_current_task()) open_rounds_in_graph(nullptr, nullptr);
   // Peers that have their turn launch buckets before this collective, so this rank must too.
-  if (communication.group_size > 1 && !communication.is_point_to_point) {
+  if (communication.group->getSize() > 1 && !communication.is_point_to_point) {
     start_first_group(Urgency::kMustFinish);
   }
   if (running_tasks_ > 0) communications_.push_back(communication);
@@ -238,7 +237,7 @@ void Backward::note_error(const std::exception_ptr& error) {
 // In order of construction, but for a group that has begun to launch, which comes first.
 std::vector<Wrappers> Backward::rounds_by_group() const {
   std::vector<Wrappers> groups;
-  for (const auto& [wrapper, part, first_accumulated] : participants_) {
+  for (const auto& [wrapper, part, has_layer_on_data] : participants_) {
     if (part != Participant::kRound) continue;
     auto group = groups.begin();
     while (group != groups.end() && group->front()->connection != wrapper->connection) ++group;
@@ -272,8 +271,29 @@ void Backward::task_failed() noexcept {
   if (running_tasks_ == 0 && this == backward_without_call().get()) end(true);
 }
 
+// A reentrant checkpoint hides parameters, so only the end shows which ones a backward reaches.
+std::exception_ptr Backward::open_auxiliary_rounds() {
+  Wrappers involved;
+  for (const Participant& each : participants_) {
+    if (each.part != Participant::kBypassed) involved.push_back(each.wrapper);
+  }
+  for (Participant& each : participants_) {
+    if (each.part != Participant::kBypassed) continue;
+    const std::lock_guard lock(each.wrapper->connection->mutex);
+    if (!each.wrapper->is_auxiliary_backward(involved)) continue;
+    try {
+      each.wrapper->open_auxiliary_round();
+    } catch (...) {
+      return std::current_exception();
+    }
+    each.part = Participant::kRound;
+  }
+  return nullptr;
+}
+
 void Backward::end(bool has_failed) {
   const std::lock_guard lock(mutex_);
+  const std::exception_ptr refusal = open_auxiliary_rounds();
   const std::vector<Wrappers> groups = rounds_by_group();
   const std::vector<Participant> participants = std::exchange(participants_, {});
   watched_tasks_.clear();
@@ -281,15 +301,21 @@ void Backward::end(bool has_failed) {
   for (const Participant& each : participants) {
     if (each.part == Participant::kRound) each.wrapper->end_round();
   }
-  const std::exception_ptr error = close_groups(groups, has_failed);
+  const std::exception_ptr error = close_groups(groups, has_failed || refusal);
+  std::vector<std::vector<int>> local_ids;
+  for (const Participant& each : participants) {
+    const std::lock_guard connection_lock(each.wrapper->connection->mutex);
+    local_ids.push_back(each.wrapper->end_backward(each.part == Participant::kRound));
+  }
   if (has_failed) return;  // The backward's own exception is on its way to the user.
-  if (error) std::rethrow_exception(error);
-  for (const auto& [wrapper, part, first_accumulated] : participants) {
+  if (refusal || error) std::rethrow_exception(refusal ? refusal : error);
+  for (size_t at = 0; at < participants.size(); ++at) {
+    const auto& [wrapper, part, has_layer_on_data] = participants[at];
     const std::lock_guard connection_lock(wrapper->connection->mutex);
     if (part == Participant::kRound) wrapper->after_round();
     // A round that is open now belongs to another thread's backward, and has these gradients too.
-    if (part == Participant::kBypassed && first_accumulated && !wrapper->reducer.round()) {
-      wrapper->warn_bypassed(*first_accumulated);
+    if (part == Participant::kBypassed && !wrapper->reducer.round()) {
+      wrapper->report_local_backward(local_ids[at], has_layer_on_data.value_or(false));
     }
   }
 }

@@ -14,8 +14,7 @@ namespace flexreduce {
 
 // A call of a c10d operator that is the model's own.
 struct Communication {
-  const c10d::ProcessGroup* group;
-  int group_size;
+  GroupPtr group;
   bool is_point_to_point;
 };
 
@@ -42,9 +41,8 @@ class Backward : public std::enable_shared_from_this<Backward> {
   // That of the current task. All tasks that were not started from Python share one.
   static std::shared_ptr<Backward> current();
 
-  // One of the wrapper's hooks is running: on an output of this forward, or on this parameter.
-  void on_hook(const std::shared_ptr<Wrapper>& wrapper, const Forward* output_of,
-               std::optional<int> id);
+  // One of the wrapper's hooks is running: on an output of this forward, or else on a parameter.
+  void on_hook(const std::shared_ptr<Wrapper>& wrapper, const Forward* output_of);
   void before_communication(const Communication& communication);
   // Blocks until the model's collective has completed, and meanwhile notices lost and failed ranks.
   void wait_for(c10d::Work& work);
@@ -58,7 +56,7 @@ class Backward : public std::enable_shared_from_this<Backward> {
 
     std::shared_ptr<Wrapper> wrapper;
     Part part = kBypassed;
-    std::optional<int> first_accumulated;
+    std::optional<bool> has_layer_on_data;  // Known once a bypassed parameter is reached.
   };
 
   bool watch_current_task();
@@ -68,6 +66,7 @@ class Backward : public std::enable_shared_from_this<Backward> {
   void open_round_if_involved(const std::shared_ptr<Wrapper>& wrapper,
                               const Involvement& involvement, bool is_outermost_task);
   std::vector<Wrappers> rounds_by_group() const;
+  std::exception_ptr open_auxiliary_rounds();
   void task_succeeded();
   void task_failed() noexcept;
   void end(bool has_failed);

@@ -68,7 +68,7 @@ Turn take_turn(const Wrappers& own, const TurnRequest& request) {
       if (mismatch) throw Fault(Fault::kRefused, *mismatch);
     } else if (turn.decision.step == TurnDecision::kBroadcastBuffers) {
       const auto wrapper = with_number(first.all_on_group(), turn.decision.wrapper);
-      wrapper->broadcast_buffers(source_of_buffers(*wrapper, turn.joined_ranks));
+      wrapper->broadcast_buffers(source_of_buffers(*wrapper, turn.joined_ranks), merged);
     }
   });
   return turn;
@@ -90,13 +90,13 @@ TurnRequest request_for_rounds(const Wrappers& ready) {
   return request;
 }
 
-// Asks for a step of this wrapper until it is chosen.
-void ask_for(const std::shared_ptr<Wrapper>& wrapper, Bits TurnRequest::* field,
-             TurnDecision::Step step) {
+// Asks for a step of this wrapper until it is chosen. `fill` makes the request, given its number.
+void ask_for(const std::shared_ptr<Wrapper>& wrapper, TurnDecision::Step step,
+             c10::function_ref<void(TurnRequest&, int)> fill) {
   for (;;) {
     TurnRequest request;
     if (is_connected(wrapper)) {
-      (request.*field).set(wrapper->reducer.number());
+      fill(request, wrapper->reducer.number());
     } else {
       request.copies.set(wrapper->origin);
     }
@@ -208,26 +208,30 @@ void run_round_by_hand(const std::shared_ptr<Wrapper>& wrapper) {
                                      wrapper->connection->ranks.my_name() +
                                      ": call it after backward returns");
   }
-  wrapper->stop_warning_of_bypass();
+  wrapper->reducer.registry().copy_overlapping_gradients();
   const auto discard = c10::make_scope_exit([&] { wrapper->reducer.discard_round(); });
   wrapper->open_round(RoundKind::kByHand, HoldReason::kNoBackward);
   close_rounds({wrapper}, std::nullopt);
   wrapper->after_round();
 }
 
-void broadcast_due_buffers(const std::shared_ptr<Wrapper>& wrapper) {
-  if (current_task() != kNoTask || !wrapper->are_buffers_due()) return;
-  ask_for(wrapper, &TurnRequest::buffers, TurnDecision::kBroadcastBuffers);
+void broadcast_buffers(const std::shared_ptr<Wrapper>& wrapper, BufferRequest asked) {
+  ask_for(wrapper, TurnDecision::kBroadcastBuffers, [asked](TurnRequest& request, int number) {
+    request.buffers.set(number);
+    if (asked.stay_due) request.buffers_stay_due.set(number);
+    request.may_have_changed_buffers = asked.have_changed;
+  });
 }
 
 bool run_buffer_hook_in_turn(const std::shared_ptr<Wrapper>& wrapper) {
   if (current_task() != kNoTask || (is_connected(wrapper) && !needs_turn(*wrapper))) return false;
-  ask_for(wrapper, &TurnRequest::buffers, TurnDecision::kBroadcastBuffers);
+  broadcast_buffers(wrapper, {});
   return true;
 }
 
 void announce_no_round(const std::shared_ptr<Wrapper>& wrapper) {
-  ask_for(wrapper, &TurnRequest::no_rounds, TurnDecision::kNoRound);
+  ask_for(wrapper, TurnDecision::kNoRound,
+          [](TurnRequest& request, int number) { request.no_rounds.set(number); });
 }
 
 TurnDecision serve_active_ranks(const Wrappers& joinables) {

@@ -23,8 +23,12 @@ void close_rounds(Wrappers open, const std::optional<Fault>& failure);
 // `sync_gradients()`.
 void run_round_by_hand(const std::shared_ptr<Wrapper>& wrapper);
 
-// For a forward. Only the first after a round broadcasts, so ranks may run any number of forwards.
-void broadcast_due_buffers(const std::shared_ptr<Wrapper>& wrapper);
+struct BufferRequest {
+  bool stay_due = false;      // The forward trains nothing, so no round will make them due again.
+  bool have_changed = false;  // In their names, shapes or types, since the ranks compared those.
+};
+// For a forward outside backward, when the buffers are due.
+void broadcast_buffers(const std::shared_ptr<Wrapper>& wrapper, BufferRequest request);
 // For a forward of a wrapper with a buffer hook, which runs every time. Returns false if that
 // needs no turn, and then leaves the hook to the caller.
 bool run_buffer_hook_in_turn(const std::shared_ptr<Wrapper>& wrapper);

@@ -17,6 +17,16 @@ struct WrapperList {
   std::atomic<uint64_t> next_serial = 0;
 };
 
+// A few of these, evenly spread, so that Python's work does not grow with the model.
+std::vector<at::Tensor> sample_of(const std::vector<at::Tensor>& parameters) {
+  constexpr size_t kSampleSize = 8;
+  const size_t count = std::min(kSampleSize, parameters.size());
+  std::vector<at::Tensor> sample;
+  for (size_t at = 0; at < count; ++at)
+    sample.push_back(parameters[at * parameters.size() / count]);
+  return sample;
+}
+
 }  // namespace
 
 Wrapper::Wrapper(Setup setup, std::shared_ptr<Connection> shared, std::unique_ptr<Callbacks> own)
@@ -68,6 +78,10 @@ Wrappers Wrapper::all_on_group() const {
   return found;
 }
 
+bool Wrapper::has_all_ranks_in(const c10d::ProcessGroup& group) const {
+  return reducer.group().is(&group) || group.getSize() == world_size;
+}
+
 bool Wrapper::has_other_wrappers() const {
   const Wrappers others = all_on_group();
   return std::any_of(others.begin(), others.end(), [this](const auto& other) {
@@ -113,6 +127,17 @@ void Wrapper::begin_forward() {
   begin_recording_forward();
 }
 
+void Wrapper::end_forward(ForwardKind kind, const std::vector<at::Tensor>& outputs) {
+  end_recording_forward(kind, outputs);
+  if (kind == ForwardKind::kSynchronising) unused_.note_synchronising_forward();
+  if (kind == ForwardKind::kNoSync) unused_.stop_waiting();
+}
+
+void Wrapper::arm_by_hand() {
+  set_armed(true);
+  unused_.note_synchronising_forward();
+}
+
 void Wrapper::prepare_for_backward(bool is_capturing) {
   if (current_task() == kNoTask && !reducer.round()) {
     connection->note_training_thread();
@@ -122,27 +147,31 @@ void Wrapper::prepare_for_backward(bool is_capturing) {
   reducer.prepare_for_backward(is_capturing);
 }
 
-void Wrapper::broadcast_buffers(int source) {
-  are_buffers_due_ = false;
-  callbacks->broadcast_buffers(source, current_task() != kNoTask);
+void Wrapper::broadcast_buffers(int source, const TurnRequest& merged) {
+  are_buffers_due_ = merged.buffers_stay_due[reducer.number()];
+  // A rank that asked for another wrapper's buffers has not looked at these.
+  const bool may_have_changed = merged.may_have_changed_buffers || merged.buffers.count() > 1;
+  callbacks->broadcast_buffers(source, current_task() != kNoTask, may_have_changed);
 }
 
 void Wrapper::set_join_rules(std::optional<JoinRules> rules) {
   join_rules_ = rules;
   joined_ranks_ = {};
-  shared_means_.clear();
+  joined_means_.forget_shared();
 }
 
 void Wrapper::open_round(RoundKind kind, HoldReason reason) {
-  if (kind == RoundKind::kRepeat && joined_ranks_.any() && join_rules_->has_other_joinables) {
+  const bool is_second_backward = kind == RoundKind::kRepeat || kind == RoundKind::kAuxiliary;
+  if (is_second_backward && joined_ranks_.any() && join_rules_->has_other_joinables) {
     const Ranks& ranks = connection->ranks;
     throw Fault(Fault::kRefused,
-                ranks.my_name() + " ran a second backward through one forward, which " +
+                ranks.my_name() + " ran a second backward after one forward, which " +
                     ranks.name_of(joined_ranks_.first()) +
                     " cannot follow: it has joined, and the Join has a joinable that is not a "
                     "FlexDDP. Run a forward for each backward, or add the losses");
   }
   reducer.open_round(kind);
+  ++rounds_opened_;
   hold_reason_ = reason;
   set_armed(false);
 }
@@ -156,6 +185,26 @@ void Wrapper::open_round_in_backward(RoundKind kind, bool is_outermost_task) {
   if (expected.has_new_function) hold_reason_ = HoldReason::kNewFunction;
 }
 
+bool Wrapper::is_auxiliary_backward(const Wrappers& others) {
+  if (reducer.round() || reducer.options().find_unused_parameters) return false;
+  bool reaches_any = false;
+  for (int id : local_accumulations_) {
+    const Parameter& parameter = reducer.registry().all()[id];
+    const auto has_it = [&](const auto& other) { return other->tracks(parameter.tensor); };
+    if (std::any_of(others.begin(), others.end(), has_it)) continue;
+    if (!unused_.contains(parameter.index)) return false;
+    reaches_any = true;
+  }
+  return reaches_any;
+}
+
+void Wrapper::open_auxiliary_round() {
+  open_round(RoundKind::kAuxiliary, HoldReason::kAuxiliaryBackward);
+  // Inside `Join` the means are scaled for the round, so they have to take part in it.
+  const bool holds_means = !has_local_gradients_ && !join_rules_;
+  reducer.replay_accumulations(local_accumulations_, holds_means ? unused_.used() : Bits());
+}
+
 void Wrapper::start_round_at_open(const Bits& joined_ranks) {
   start_round(joined_ranks, hold_reason_);
 }
@@ -166,87 +215,127 @@ void Wrapper::start_round_at_close(const Bits& joined_ranks) {
 }
 
 void Wrapper::start_round(const Bits& joined_ranks, HoldReason reason) {
-  int divisor = connection->ranks.size(), active_ranks = divisor;
-  joined_ranks.for_each([&](int) { --active_ranks; });
+  int divisor = connection->ranks.size();
+  const int active_ranks = divisor - joined_ranks.count();
   if (join_rules_) {
     joined_ranks_ = joined_ranks;
     if (join_rules_->divides_by_active_ranks) divisor = active_ranks;
   }
   // A comm hook divides by the size of the group, whatever the divisor.
   const bool has_comm_hook = !reducer.transport().abilities().allows_repair;
-  undo_shared_means(has_comm_hook ? connection->ranks.size() : divisor, active_ranks);
+  const int divided_by = has_comm_hook ? connection->ranks.size() : divisor;
+  if (divided_by != active_ranks) {
+    scale_means_for_joined_ranks(static_cast<double>(divided_by) / active_ranks);
+  }
   reducer.start_round(divisor, reason);
 }
 
 void Wrapper::note_shared_means() {
-  shared_means_.clear();
+  joined_means_.forget_shared();
   if (!joined_ranks_.any()) return;
   for (const auto& other : all_on_group()) {
     if (other.get() == this) continue;
     for (Parameter& parameter : reducer.registry().all()) {
-      const at::Tensor& gradient = parameter.grad();
-      if (!gradient.defined() || !other->tracks(parameter.tensor)) continue;
-      shared_means_.emplace_back(gradient.getIntrusivePtr(), gradient._version());
+      if (parameter.grad().defined() && other->tracks(parameter.tensor)) {
+        joined_means_.note_shared(parameter.grad());
+      }
     }
   }
 }
 
-// A parameter in two wrappers is averaged twice. That changes nothing, unless ranks that have
-// joined bring zeros to the second round. So a mean that nothing has touched is scaled up first.
-void Wrapper::undo_shared_means(int divisor, int active_ranks) {
-  if (divisor == active_ranks || reducer.round()->kind() == RoundKind::kJoined) return;
-  std::set<std::pair<const c10::TensorImpl*, int64_t>> means;
-  for (const auto& other : all_on_group()) {
-    if (other.get() == this) continue;
-    for (const auto& [mean, version] : other->shared_means_) {
-      means.emplace(mean._unsafe_get_target(), version);
-    }
+void Wrapper::scale_means_for_joined_ranks(double factor) {
+  const RoundKind kind = reducer.round()->kind();
+  if (kind == RoundKind::kJoined) return;
+  if (kind == RoundKind::kAuxiliary)
+    return joined_means_.scale_earlier_parts(reducer.registry(), factor);
+  const Wrappers wrappers = all_on_group();
+  std::vector<const JoinedMeans*> others;
+  for (const auto& other : wrappers) {
+    if (other.get() != this) others.push_back(&other->joined_means_);
   }
-  if (means.empty()) return;
-  const at::NoGradGuard no_grad;
-  for (Parameter& parameter : reducer.registry().all()) {
-    const at::Tensor& gradient = parameter.grad();
-    if (gradient.defined() && means.count({gradient.unsafeGetTensorImpl(), gradient._version()})) {
-      gradient.mul_(static_cast<double>(divisor) / active_ranks);
-    }
-  }
+  JoinedMeans::scale_shared(others, reducer.registry(), factor);
 }
 
 void Wrapper::close_round(const std::optional<Fault>& failure) {
+  const RoundKind kind = reducer.round()->kind();
   Summary mine;
-  mine.set_if(Summary::kKeepBuffers,
-              !wants_buffers_ && reducer.round()->kind() != RoundKind::kJoined);
+  mine.set_if(Summary::kKeepBuffers, !wants_buffers_ && kind != RoundKind::kJoined);
   mine.set_if(Summary::kHasOtherWrappers, has_other_wrappers());
+  mine.set_if(Summary::kHasDigest, !digest_.empty());
+  unused_.add_flags(mine, kind);
+  UnusedParameters unused = std::exchange(unused_, {});  // After an error nothing is awaited.
   const Summary merged = reducer.close_round(mine.flags, failure);
+  unused.learn(merged);
+  unused_ = unused;
+  has_local_gradients_ = false;
+  if (merged.has(Summary::kHasDigest)) exchange_digests();
   note_shared_means();
   are_buffers_due_ = !merged.has(Summary::kKeepBuffers);
   connection->has_several_wrappers = merged.has(Summary::kHasOtherWrappers);
   connection->allows_turns_in_backward = reducer.schedule().can_order_communication();
 }
 
+void Wrapper::exchange_digests() {
+  const std::string mine = digest_.empty() ? "none" : std::exchange(digest_, "");
+  Bytes lines;
+  reducer.communicate([&] { lines = connection->channel().exchange(Topic::kLines, mine + '\n'); });
+  // Ranks that have joined have missed steps, so a difference would say nothing.
+  if (!joined_ranks_.any()) exchanged_digests_ = split_lines(lines);
+}
+
 void Wrapper::after_round() {
   if (std::exchange(has_futures_, false)) callbacks->wait_for_futures();
+  if (!exchanged_digests_.empty())
+    callbacks->compare_digests(std::exchange(exchanged_digests_, {}));
   reducer.warn_after_round();
 }
 
-void Wrapper::warn_bypassed(int id) {
-  const Parameter& parameter = reducer.registry().all()[id];
-  if (!should_warn_of_bypass_ || connection->ranks.size() == 1) return;
-  for (const auto& other : all()) {
-    if (other.get() != this && other->tracks(parameter.tensor)) return;
-  }
-  should_warn_of_bypass_ = false;
-  callbacks->warn_bypassed(parameter.name);
+std::vector<int> Wrapper::end_backward(bool has_had_round) {
+  if (!has_had_round && !local_accumulations_.empty()) has_local_gradients_ = true;
+  joined_means_.forget_copies();
+  for (int id : local_accumulations_) reducer.registry().all()[id].note_if_gradient_is_unshared();
+  return std::exchange(local_accumulations_, {});
 }
 
-void Wrapper::reached(const Forward* output_of, std::optional<int> id) {
-  Backward::current()->on_hook(std::static_pointer_cast<Wrapper>(shared_from_this()), output_of,
-                               id);
+void Wrapper::report_local_backward(const std::vector<int>& ids, bool has_layer_on_data) {
+  if (connection->ranks.size() == 1) return;
+  const Wrappers wrappers = all();
+  std::vector<at::Tensor> parameters;
+  for (int id : std::set(ids.begin(), ids.end())) {
+    const at::Tensor& parameter = reducer.registry().all()[id].tensor;
+    const auto is_other_owner = [&](const auto& other) {
+      return other.get() != this && other->tracks(parameter);
+    };
+    if (std::none_of(wrappers.begin(), wrappers.end(), is_other_owner)) {
+      parameters.push_back(parameter);
+    }
+  }
+  if (!parameters.empty()) callbacks->note_local_backward(sample_of(parameters), has_layer_on_data);
+}
+
+void Wrapper::before_call_of_engine(const std::vector<at::Tensor>& differentiated) {
+  if (has_unconfirmed_parameters_.exchange(false)) callbacks->confirm_parameters();
+  if (current_task() != kNoTask || !is_sync_enabled() || connection->ranks.size() == 1) return;
+  std::vector<at::Tensor> parameters;
+  std::copy_if(differentiated.begin(), differentiated.end(), std::back_inserter(parameters),
+               [this](const at::Tensor& tensor) { return tracks(tensor); });
+  if (!parameters.empty()) callbacks->note_autograd_grad(sample_of(parameters));
+}
+
+void Wrapper::reached(const Forward* output_of) {
+  Backward::current()->on_hook(std::static_pointer_cast<Wrapper>(shared_from_this()), output_of);
 }
 
 void Wrapper::before_accumulating(int id) {
   const std::lock_guard lock(connection->mutex);  // Each device has its own autograd thread.
-  reducer.before_accumulating(id);
+  Parameter& parameter = reducer.registry().all()[id];
+  if (!reducer.round()) {
+    local_accumulations_.push_back(id);
+    if (join_rules_ && unused_.contains(parameter.index)) {
+      joined_means_.copy_before_accumulating(id, parameter.grad());
+    }
+  }
+  reducer.before_accumulating(id, has_hook_after_accumulating(parameter.tensor));
 }
 
 void Wrapper::after_accumulating(int id) {

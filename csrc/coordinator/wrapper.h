@@ -2,10 +2,15 @@
 #pragma once
 
 #include "autograd/observer.h"
+#include "coordinator/joined_means.h"
 #include "reducer.h"
-#include "weak_tensor.h"
+#include "schedule/turn.h"
+#include "schedule/unused_parameters.h"
 
 namespace flexreduce {
+
+class Wrapper;
+using Wrappers = std::vector<std::shared_ptr<Wrapper>>;
 
 // How a wrapper behaves inside one `Join` block.
 struct JoinRules {
@@ -33,14 +38,20 @@ class Wrapper final : public Observer {
   ~Wrapper() override;
 
   // Every wrapper in the process that has its hooks, in the order of construction.
-  static std::vector<std::shared_ptr<Wrapper>> all();
+  static Wrappers all();
   // Those of them that use the same process group as this one, which is among them.
-  std::vector<std::shared_ptr<Wrapper>> all_on_group() const;
+  Wrappers all_on_group() const;
+
+  bool has_all_ranks_in(const c10d::ProcessGroup& group) const;
 
   // The ranks have agreed that this is the same wrapper on all of them. It is a collective.
   void finish_connecting();
   void update_parameters(const NamedTensors& parameters);
+  // The parameters may have been swapped for one forward only, as `functional_call` does.
+  void confirm_parameters_before_backward() { has_unconfirmed_parameters_ = true; }
   void begin_forward();
+  void end_forward(ForwardKind kind, const std::vector<at::Tensor>& outputs);
+  void arm_by_hand();
   // Hooks any new accumulators, and records the caller's current streams for the next backward.
   void prepare_for_backward(bool is_capturing);
 
@@ -49,7 +60,8 @@ class Wrapper final : public Observer {
   bool are_buffers_due() const { return are_buffers_due_; }
   void set_buffers_due(bool are_due) { are_buffers_due_ = wants_buffers_ = are_due; }
   void note_last_forward(bool wants_buffers) { wants_buffers_ = wants_buffers; }
-  void broadcast_buffers(int source);  // Only inside a turn.
+  // Only inside a turn, of which `merged` is the result.
+  void broadcast_buffers(int source, const TurnRequest& merged);
   void wait_for_futures_after_round() { has_futures_ = true; }
 
   // The rules are empty outside a `Join` block.
@@ -60,14 +72,28 @@ class Wrapper final : public Observer {
   void open_round(RoundKind kind, HoldReason reason);
   // Opens the round in the current task, and reads its graph.
   void open_round_in_backward(RoundKind kind, bool is_outermost_task);
+  // At the end of a backward that has had no round and is not under `no_sync`. `others` are the
+  // wrappers that it did go through, which answer for the parameters that they share with this one.
+  bool is_auxiliary_backward(const Wrappers& others);
+  void open_auxiliary_round();
   // A round that does not start as it opens has to hold its buckets.
   void start_round_at_open(const Bits& joined_ranks);
   void start_round_at_close(const Bits& joined_ranks);
   void close_round(const std::optional<Fault>& failure);
   // Does what has to wait until all rounds of the backward have ended, since it may raise.
   void after_round();
-  void warn_bypassed(int id);
-  void stop_warning_of_bypass() { should_warn_of_bypass_ = false; }
+  // Returns the ids that the backward reached outside a round.
+  std::vector<int> end_backward(bool has_had_round);
+
+  // `differentiated` are the inputs of autograd.grad. It is called without the connection's mutex.
+  void before_call_of_engine(const std::vector<at::Tensor>& differentiated);
+
+  // These serve `_unaveraged.py`, which looks for gradients that are applied without a round.
+  void report_local_backward(const std::vector<int>& ids, bool has_layer_on_data);
+  // The next round compares it with the other ranks'.
+  void set_digest(std::string digest) { digest_ = std::move(digest); }
+  int64_t rounds_opened() const { return rounds_opened_; }
+  std::atomic<int64_t> elements_reduced_by_user = 0;
 
   const uint64_t serial;  // In the order of construction, on this rank alone.
   const int world_size;
@@ -80,7 +106,7 @@ class Wrapper final : public Observer {
   Wrapper(Setup setup, std::shared_ptr<Connection> connection,
           std::unique_ptr<Callbacks> callbacks);
 
-  void reached(const Forward* output_of, std::optional<int> id) override;
+  void reached(const Forward* output_of) override;
   void before_accumulating(int id) override;
   void after_accumulating(int id) override;
   void mark_ready(int id) override;
@@ -91,21 +117,24 @@ class Wrapper final : public Observer {
   void track_parameters();
   void free_removed_parameters();
   void note_shared_means();
-  void undo_shared_means(int divisor, int active_ranks);
+  void scale_means_for_joined_ranks(double factor);
+  void exchange_digests();
   void start_round(const Bits& joined_ranks, HoldReason reason);
 
   std::optional<JoinRules> join_rules_;
   Bits joined_ranks_;  // In the latest round of this `Join` block.
-  // The gradients that the latest round gave to parameters that another wrapper has too, if ranks
-  // had joined, with their versions.
-  std::vector<std::pair<WeakTensor, int64_t>> shared_means_;
+  JoinedMeans joined_means_;
+  UnusedParameters unused_;
+  std::vector<int> local_accumulations_;  // Of the running backward.
+  bool has_local_gradients_ = false;      // A backward since the last round has had none.
+  int64_t rounds_opened_ = 0;
+  std::string digest_;
+  std::vector<std::string> exchanged_digests_;
   HoldReason hold_reason_ = HoldReason::kNone;  // Of the open round.
   bool are_buffers_due_ = false;
   bool wants_buffers_ = false;
   bool has_futures_ = false;
-  bool should_warn_of_bypass_ = true;
+  std::atomic<bool> has_unconfirmed_parameters_ = false;
 };
-
-using Wrappers = std::vector<std::shared_ptr<Wrapper>>;
 
 }  // namespace flexreduce

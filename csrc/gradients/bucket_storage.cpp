@@ -62,7 +62,7 @@ void BucketStorage::end_lease(void* context) {
 }
 
 const BucketStorage* BucketStorage::lender_of(const at::Tensor& tensor) {
-  if (!tensor.has_storage()) return nullptr;
+  if (!has_own_memory(tensor)) return nullptr;
   const c10::DataPtr& memory = tensor.storage().data_ptr();
   if (memory.get_deleter() != end_lease) return nullptr;
   return static_cast<Lease*>(memory.get_context())->buffer.get();

@@ -64,6 +64,12 @@ at::Tensor Signature::empty() const {
   return at::empty_strided(sizes, strides, c10::TensorOptions(dtype).device(device));
 }
 
+void Parameter::note_if_gradient_is_unshared() {
+  if (grad().defined() && has_own_memory(grad()) && grad().storage().use_count() == 1) {
+    is_fresh = false;
+  }
+}
+
 void Parameter::free_unless_used() {
   const WeakTensor weak(tensor.getIntrusivePtr());
   tensor.reset();

@@ -29,6 +29,11 @@ struct Signature {
   std::vector<int64_t> real_sizes;
 };
 
+// A `__torch_dispatch__` subclass has no memory that can be read or replaced.
+inline bool has_own_memory(const at::Tensor& tensor) {
+  return tensor.has_storage() && !tensor.unsafeGetTensorImpl()->is_python_dispatch();
+}
+
 struct Parameter {
   enum Presence {
     kInModule,
@@ -41,6 +46,9 @@ struct Parameter {
 
   at::Tensor& grad() { return tensor.mutable_grad(); }
   bool has_changed() const { return presence != kFreed && !signature.describes(tensor); }
+  // After a backward with no round. From here on, any tensor that shares `.grad`'s memory is the
+  // user's own alias of it.
+  void note_if_gradient_is_unshared();
   // Lets go of the tensor, and takes it back if something else has kept it alive.
   void free_unless_used();
 
@@ -50,6 +58,7 @@ struct Parameter {
   bool is_agreed = false;  // It has an index, and `signature` still describes it.
   bool is_fresh = false;   // Autograd made `.grad`, and may share its memory with other tensors.
   bool is_kept_by_user = false;  // The user keeps old gradients of it, which must not pin buckets.
+  int64_t accumulations_under_hook = 0;
   Signature signature;
   std::string name;
 };

@@ -1,5 +1,6 @@
 #include "gradients/registry.h"
 
+#include <ATen/MemoryOverlap.h>
 #include <c10/util/strides.h>
 
 #include <unordered_set>
@@ -77,6 +78,18 @@ void Registry::check_signatures() {
     prefetch(index);
     Parameter* const parameter = indexed_[index];
     parameter->is_agreed = !parameter->has_changed();
+  }
+}
+
+void Registry::copy_overlapping_gradients() {
+  std::unordered_set<const void*> addresses;
+  for (Parameter& parameter : all_) {
+    at::Tensor& gradient = parameter.grad();
+    if (!gradient.defined() || !has_own_memory(gradient) || gradient.numel() == 0) continue;
+    if (at::has_internal_overlap(gradient) == at::MemOverlap::Yes ||
+        !addresses.insert(gradient.const_data_ptr()).second) {
+      gradient = gradient.clone();
+    }
   }
 }
 

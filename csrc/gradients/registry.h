@@ -26,6 +26,9 @@ class Registry {
   // Other ranks may still train such a parameter, and no `zero_grad` reaches its placeholder.
   void clear_gradients_of_freed();
   void check_signatures();
+  // `autograd.grad` may return one tensor for several parameters, or an expanded one. The means can
+  // differ where such gradients are equal on this rank, so each gets memory of its own.
+  void copy_overlapping_gradients();
 
   bool has_new_parameters() const;
   // Every rank must have every rank's new parameters, in the same form, or all of them throw.

@@ -66,7 +66,7 @@ void Streams::protect(const at::Tensor& tensor) {
     protect(tensor._indices());
     return protect(tensor._values());
   }
-  if (!tensor.has_storage()) return;
+  if (!has_own_memory(tensor)) return;
   // The caching allocator ignores memory that is not its own, as a lease is not.
   const BucketStorage* lender = BucketStorage::lender_of(tensor);
   const c10::DataPtr& memory = (lender ? lender->flat() : tensor).storage().data_ptr();

@@ -3,6 +3,7 @@
 
 #include "gradients/bucket_storages.h"
 #include "gradients/streams.h"
+#include "gradients/update_watch.h"
 #include "host/connection.h"
 #include "schedule/round.h"
 #include "transport/transport.h"
@@ -24,8 +25,13 @@ class TensorMover final : public GradientMover {
 
   TensorMover(Context context, RoundKind kind, std::vector<c10::Stream> caller_streams);
 
+  // These gradients are means already, so this rank does not ask for them to travel. It still sends
+  // them if another rank does.
+  void leave_out(Bits averaged) { averaged_ = std::move(averaged); }
+
   // These bracket autograd's accumulation into a parameter.
   void before_accumulating(Parameter& parameter);
+  void before_user_hook(Parameter& parameter);
   void after_accumulating(Parameter& parameter);
 
   // Ends a round that raised on every rank: what was not repaired stays in the local gradient.
@@ -51,17 +57,19 @@ class TensorMover final : public GradientMover {
       return tensor.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl();
     }
     bool has_changed() const {
-      return sent._version() != sent_version || storage_of(sent) != sent_storage;
+      return (sent_version && sent._version() != *sent_version) || storage_of(sent) != sent_storage;
     }
 
     at::Tensor sent;  // The `.grad` that was launched.
-    int64_t sent_version = 0;
+    // Unknown for a part of the user's flat buffer, since all its parts share one version counter.
+    std::optional<int64_t> sent_version;
     const void* sent_storage = nullptr;
     bool is_aside = false;  // `.grad` was cleared, so that a late gradient does not touch `sent`.
     bool is_accumulating = false;
     bool lives_in_slot = false;
     bool is_published = false;
     at::Tensor rest;  // What `.grad` holds beyond `sent`, as of the close.
+    UpdateWatch update_watch;
   };
   struct Packing;
 
@@ -71,6 +79,7 @@ class TensorMover final : public GradientMover {
   Packing prepare(int bucket, const std::vector<Write>& writes);
   void move_into_slot(BucketStorage& buffer, const Write& write);
   void finish_sending();
+  void add_slots_of_other_replicas(Bits& sent);
   void publish_bucket(int bucket, const Bits& sent);
   void repair_dense(const std::vector<int>& indices, double scale);
   void check_can_receive(const Parameter& parameter) const;
@@ -86,6 +95,7 @@ class TensorMover final : public GradientMover {
   Streams streams_;
   std::vector<Entry> entries_;       // By index.
   std::vector<at::Tensor> written_;  // The buckets on accelerators that this round has packed.
+  Bits averaged_;
   bool has_packed_early_ = false;
   int64_t sparse_bytes_ = 0;
 };

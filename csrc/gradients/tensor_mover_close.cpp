@@ -1,5 +1,6 @@
 // The close of a round: the means go from the buckets to `.grad`, and late gradients are repaired.
 #include <ATen/ops/empty.h>
+#include <ATen/ops/stack.h>
 #include <ATen/record_function.h>
 
 #include <map>
@@ -19,8 +20,9 @@ class Delivery {
   // Returns the tensor that will hold the mean: `own`, if nothing else can see it change.
   at::Tensor add(const Parameter& parameter, const at::Tensor& own, int64_t offset) {
     const Signature& signature = parameter.signature;
-    const bool can_overwrite = own.defined() && own.has_storage() && !own.requires_grad() &&
-                               (!parameter.is_fresh || own.storage().use_count() == 1);
+    const bool can_overwrite =
+        own.defined() && own.has_storage() && !own.requires_grad() &&
+        (!parameter.is_fresh || !has_own_memory(own) || own.storage().use_count() == 1);
     const at::Tensor target = can_overwrite && signature.is_plain(own) ? own : signature.empty();
     if (can_overwrite) Streams::protect(own);  // It was allocated on the stream that made it.
     if (can_overwrite && !target.is_same(own)) copies_back_.emplace_back(target, own);
@@ -50,6 +52,8 @@ std::optional<std::string> TensorMover::summarise(Summary& summary) {
     error =
         c10::str("the gradient of '", parameter.name, "' on ", connection_.ranks.my_name(), what);
   };
+  const Abilities abilities = transport_->abilities();
+  const Parameter* updated = nullptr;
   summary.set_if(Summary::kNewParameters, !has_joined_ && registry_.has_new_parameters());
   for (int index = 0; index < registry_.size() && !has_joined_; ++index) {
     registry_.prefetch(index);
@@ -60,6 +64,11 @@ std::optional<std::string> TensorMover::summarise(Summary& summary) {
     Parameter& parameter = registry_[index];
     Entry& entry = entries_[index];
     if (entry.is_published || !parameter.is_agreed) continue;
+    // A comm hook may step the optimizer, since it has the mean.
+    if (entry.update_watch.was_updated_by_own_hook() ||
+        (abilities.allows_repair && entry.update_watch.has_new_version(parameter))) {
+      updated = &parameter;
+    }
     const at::Tensor& gradient = parameter.grad();
     if (entry.sent.defined()) {
       summary.sent.set(index);
@@ -73,16 +82,45 @@ std::optional<std::string> TensorMover::summarise(Summary& summary) {
     if (!gradient.defined()) continue;
     entry.rest = gradient;
     Streams::protect(gradient);  // The repair reads it on this stream, and then frees it.
+    if (averaged_[index]) continue;
     (gradient.is_sparse() ? summary.sparse : summary.leftover).set(index);
-    if (!transport_->abilities().allows_repair && !gradient.is_sparse() &&
-        layout().slotted()[index]) {
+    if (!abilities.allows_repair && !gradient.is_sparse() && layout().slotted()[index]) {
       refuse(parameter,
              " arrived after its bucket had gone to the comm hook, which can run only once per "
              "step. Run the inner backward that makes it from a torch.autograd.Function, or "
              "remove the hook");
     }
   }
+  if (abilities.averages_beyond_group) add_slots_of_other_replicas(summary.sent);
+  if (updated && connection_.ranks.size() > 1) {
+    error = c10::str("parameter '", updated->name, "' was changed during backward on ",
+                     connection_.ranks.my_name(),
+                     ", before its gradient had been averaged, so the replicas now differ. Step "
+                     "the optimizer after backward returns and not in a gradient hook, and go on "
+                     "from the last checkpoint");
+  }
   return error;
+}
+
+// No message says which gradients the replicas beyond the group had, so only the means can show it.
+void TensorMover::add_slots_of_other_replicas(Bits& sent) {
+  if (!(layout().slotted() - sent).any()) return;
+  finish_sending();
+  for (size_t bucket = 0; bucket < layout().buckets().size(); ++bucket) {
+    std::vector<int> indices;
+    std::vector<at::Tensor> answers;
+    for (int index : layout().buckets()[bucket].parameters) {
+      if (sent[index] || !registry_[index].tensor.requires_grad()) continue;
+      const Slot& slot = layout().slot(index);
+      indices.push_back(index);
+      answers.push_back(buckets_[bucket].flat().narrow(0, slot.offset, slot.count).any());
+    }
+    if (indices.empty()) continue;
+    const at::Tensor is_used = at::stack(answers).cpu();
+    for (size_t at = 0; at < indices.size(); ++at) {
+      if (is_used.const_data_ptr<bool>()[at]) sent.set(indices[at]);
+    }
+  }
 }
 
 void TensorMover::publish(const Bits& slots) {
@@ -113,7 +151,8 @@ void TensorMover::publish_bucket(int bucket, const Bits& sent) {
     } else {
       parameter.grad() = delivery.add(parameter, entry.sent, slot.offset);
     }
-    parameter.is_fresh = false;
+    // The repair asks this about the late part.
+    if (!entry.rest.defined()) parameter.is_fresh = false;
     entry.is_published = true;
   }
   delivery.run();
@@ -191,7 +230,12 @@ void TensorMover::repair_dense(const std::vector<int>& indices, double scale) {
     Parameter& parameter = registry_[indices[at]];
     Entry& entry = entries_[indices[at]];
     // The mean is linear: the mean of the first parts plus the mean of the late parts.
-    parameter.grad() = entry.is_published ? parameter.grad().add_(means[at]) : means[at];
+    // The sum goes into the tensor that was `.grad` first, which the user may hold.
+    if (entry.is_published && entry.sent.defined()) {
+      parameter.grad().add_(means[at]);
+    } else {
+      parameter.grad() = entry.is_published ? means[at].add_(parameter.grad()) : means[at];
+    }
     parameter.is_fresh = false;
     entry.rest.reset();
   }
@@ -202,7 +246,14 @@ void TensorMover::keep_leftovers() {
   for (size_t index = 0; index < entries_.size(); ++index) {
     const Entry& entry = entries_[index];
     if (!entry.is_published || !entry.rest.defined()) continue;
-    if (registry_[index].grad().defined()) registry_[index].grad().add_(entry.rest);
+    Parameter& parameter = registry_[index];
+    if (!parameter.grad().defined()) continue;
+    if (!entry.sent.defined() && !parameter.is_fresh) {
+      parameter.grad() = entry.rest.add_(parameter.grad());
+    } else {
+      parameter.grad().add_(entry.rest);
+    }
+    parameter.is_fresh = false;
   }
   streams_.hand_back();
 }

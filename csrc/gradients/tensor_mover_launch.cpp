@@ -5,6 +5,23 @@
 #include "kernels/pack.h"
 
 namespace flexreduce {
+namespace {
+
+// Whether the user may read this gradient's memory through something other than `.grad`: a flat
+// buffer, a view, `detach()` or a numpy array. The mean then has to arrive in that memory.
+bool is_aliased_by_user(const Parameter& parameter, const at::Tensor& gradient) {
+  if (gradient.is_view()) return true;
+  if (parameter.is_fresh) return false;
+  const c10::Storage& storage = gradient.storage();
+  return storage.use_count() > 1 || (!storage.resizable() && !BucketStorage::lender_of(gradient));
+}
+
+bool is_part_of_flat_buffer(const Parameter& parameter, const at::Tensor& gradient) {
+  return has_own_memory(gradient) && gradient.storage().nbytes() > gradient.nbytes() &&
+         is_aliased_by_user(parameter, gradient);
+}
+
+}  // namespace
 
 struct TensorMover::Packing {
   BucketStorage& buffer;
@@ -30,6 +47,7 @@ TensorMover::TensorMover(Context context, RoundKind kind, std::vector<c10::Strea
 void TensorMover::before_accumulating(Parameter& parameter) {
   Entry& entry = entries_[parameter.index];
   entry.is_accumulating = true;
+  entry.update_watch.before_accumulating(parameter);
   if (entry.sent.defined() && !entry.is_aside && parameter.grad().is_same(entry.sent)) {
     parameter.grad().reset();
     entry.is_aside = true;
@@ -39,8 +57,15 @@ void TensorMover::before_accumulating(Parameter& parameter) {
   }
 }
 
+void TensorMover::before_user_hook(Parameter& parameter) {
+  entries_[parameter.index].update_watch.before_user_hook(parameter);
+}
+
 void TensorMover::after_accumulating(Parameter& parameter) {
-  if (parameter.index >= 0) entries_[parameter.index].is_accumulating = false;
+  if (parameter.index >= 0) {
+    entries_[parameter.index].is_accumulating = false;
+    entries_[parameter.index].update_watch.after_accumulating(parameter);
+  }
   streams_.note(parameter.tensor.device());
 }
 
@@ -59,15 +84,15 @@ bool TensorMover::can_live_in_slot(const Parameter& parameter, const at::Tensor&
     return false;
   }
   if (!gradient.defined() || gradient.requires_grad() || !gradient.has_storage()) return true;
-  // A gradient that the user has placed, as in a flat buffer of their own, stays where it is.
-  return !gradient.is_view() && (parameter.is_fresh || BucketStorage::lender_of(gradient) ||
-                                 gradient.storage().use_count() == 1);
+  if (!has_own_memory(gradient) || is_aliased_by_user(parameter, gradient)) return false;
+  // One with other strides would be replaced by a new tensor, and the user may hold the old one.
+  return parameter.is_fresh || signature.is_plain(gradient);
 }
 
 Bits TensorMover::with_gradient() {
   Bits held;
   for (int index = 0; index < registry_.size(); ++index) {
-    if (sendable(registry_[index]).defined()) held.set(index);
+    if (!averaged_[index] && sendable(registry_[index]).defined()) held.set(index);
   }
   return held;
 }
@@ -110,8 +135,9 @@ void TensorMover::move_into_slot(BucketStorage& buffer, const Write& write) {
   Parameter& parameter = registry_[write.index];
   const Slot& slot = layout().slot(write.index);
   const at::Tensor& gradient = write.gradient;
-  if (parameter.is_fresh && !gradient.unsafeGetTensorImpl()->version_counter().unique() &&
-      !gradient.requires_grad() && !gradient.is_view()) {
+  if (parameter.is_fresh && has_own_memory(gradient) &&
+      !gradient.unsafeGetTensorImpl()->version_counter().unique() && !gradient.requires_grad() &&
+      !gradient.is_view()) {
     // It may share a counter with other gradients, whose changes would then look like its own.
     gradient.unsafeGetTensorImpl()->set_version_counter(c10::VariableVersion(0));
   }
@@ -163,7 +189,9 @@ void TensorMover::launch(int bucket, const Plan& plan, int divisor) {
     entry.sent = registry_[write.index].grad();
     entry.lives_in_slot = packing.buffer.holds(layout().slot(write.index), entry.sent);
     entry.sent_storage = Entry::storage_of(entry.sent);
-    entry.sent_version = entry.sent._version();
+    if (entry.lives_in_slot || !is_part_of_flat_buffer(registry_[write.index], entry.sent)) {
+      entry.sent_version = entry.sent._version();
+    }
   }
 }
 

@@ -2,6 +2,7 @@
 
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
+#include <torch/csrc/utils/pybind.h>
 
 #include "callbacks.h"
 
@@ -21,8 +22,8 @@ class PythonCallbacks final : public Callbacks {
   std::optional<std::string> connect_wrapper() override {
     return call<std::optional<std::string>>("connect_wrapper");
   }
-  void broadcast_buffers(int source, bool is_in_backward) override {
-    call<void>("broadcast_buffers", source, is_in_backward);
+  void broadcast_buffers(int source, bool is_in_backward, bool may_have_changed) override {
+    call<void>("broadcast_buffers", source, is_in_backward, may_have_changed);
   }
   void wait_for_futures() override { call<void>("wait_for_futures"); }
 
@@ -33,8 +34,22 @@ class PythonCallbacks final : public Callbacks {
     return call<std::string>("describe_absent_ranks", round);
   }
 
-  void warn_bypassed(const std::string& parameter) override {
-    call<void>("warn_bypassed", parameter);
+  void confirm_parameters() override { call<void>("confirm_parameters"); }
+  void note_local_backward(const std::vector<at::Tensor>& sample, bool has_layer_on_data) override {
+    call<void>("note_local_backward", sample, has_layer_on_data);
+  }
+  void note_autograd_grad(const std::vector<at::Tensor>& sample) override {
+    call<void>("note_autograd_grad", sample);
+  }
+  void compare_digests(const std::vector<std::string>& digests) override {
+    call<void>("compare_digests", digests);
+  }
+
+  void warn_newly_averaged(const std::vector<std::string>& parameters) override {
+    call<void>("warn_newly_averaged", parameters);
+  }
+  void warn_hook_bypassed(const std::string& parameter) override {
+    call<void>("warn_hook_bypassed", parameter);
   }
   void warn_unused_parameters() override { call<void>("warn_unused_parameters"); }
   void warn_shared_memory_full() override { call<void>("warn_shared_memory_full"); }

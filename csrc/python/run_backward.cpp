@@ -1,5 +1,7 @@
 #include "python/run_backward.h"
 
+#include <torch/csrc/autograd/python_variable.h>
+
 #include <optional>
 
 #include "coordinator/backward.h"
@@ -16,10 +18,33 @@ auto without_gil(Step step) {
   return step();
 }
 
+// The tensors that a call of autograd.grad asks about. A call of backward gives none.
+std::vector<at::Tensor> inputs_of_autograd_grad(const py::args& arguments,
+                                                const py::kwargs& keywords) {
+  constexpr size_t kInputsPosition = 4;
+  std::vector<at::Tensor> tensors;
+  if (arguments.size() <= kInputsPosition || !keywords.contains("accumulate_grad") ||
+      keywords["accumulate_grad"].cast<bool>()) {
+    return tensors;
+  }
+  for (const py::handle input : arguments[kInputsPosition]) {
+    auto tensor = py::reinterpret_borrow<py::object>(input);
+    if (!THPVariable_Check(tensor.ptr())) {  // It is a GradientEdge.
+      tensor = py::getattr(py::getattr(input, "node", py::none()), "variable", py::none());
+    }
+    if (THPVariable_Check(tensor.ptr())) tensors.push_back(THPVariable_Unpack(tensor.ptr()));
+  }
+  return tensors;
+}
+
 py::object call_engine(const py::object& run_backward, const py::args& arguments,
                        const py::kwargs& keywords) {
   std::optional<Backward::Call> call;
-  without_gil([&] { call.emplace(); });
+  const std::vector<at::Tensor> differentiated = inputs_of_autograd_grad(arguments, keywords);
+  without_gil([&] {
+    for (const auto& wrapper : Wrapper::all()) wrapper->before_call_of_engine(differentiated);
+    call.emplace();
+  });
   py::object result;
   try {
     result = run_backward(*arguments, **keywords);

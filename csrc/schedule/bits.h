@@ -24,6 +24,11 @@ class Bits {
     bytes_[index / 8] |= static_cast<char>(1 << index % 8);
   }
   bool any() const { return !bytes_.empty(); }
+  int count() const {
+    int members = 0;
+    for (char byte : bytes_) members += __builtin_popcount(static_cast<unsigned char>(byte));
+    return members;
+  }
   // The set must not be empty.
   int first() const {
     const size_t at = bytes_.find_first_not_of('\0');

@@ -15,6 +15,7 @@ enum class HoldReason {
   // One rank may have these alone.
   kNewFunction,
   kInnerBackward,
+  kAuxiliaryBackward,
   kNoBackward,
 };
 
@@ -48,6 +49,8 @@ constexpr const char* describe(HoldReason reason) {
       return "a custom autograd Function ran for the first time";
     case HoldReason::kInnerBackward:
       return "the wrapper was first reached in an inner backward";
+    case HoldReason::kAuxiliaryBackward:
+      return "the backward ran outside the wrapper, so only its end showed that it synchronises";
     case HoldReason::kNoBackward:
       return "the round was run by sync_gradients(), or for a rank that had joined";
   }

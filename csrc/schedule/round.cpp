@@ -27,8 +27,9 @@ void Round::start(Channel& channel, int divisor, HoldReason reason) {
   }
   channel_ = &channel;
   divisor_ = divisor;
-  const bool is_own_reason_first =
-      reason == HoldReason::kInnerBackward || reason == HoldReason::kNoBackward;
+  const bool is_own_reason_first = reason == HoldReason::kInnerBackward ||
+                                   reason == HoldReason::kAuxiliaryBackward ||
+                                   reason == HoldReason::kNoBackward;
   hold_reason_ = is_own_reason_first || shared_reason == HoldReason::kNone ? reason : shared_reason;
 
   pending_.assign(bucket_count(), 0);

@@ -65,6 +65,8 @@ Summary Round::begin_summary(uint16_t flags, bool has_failed) const {
   summary.flags = flags;
   summary.set_if(Summary::kBackward, kind_ == RoundKind::kBackward);
   summary.set_if(Summary::kRepeat, kind_ == RoundKind::kRepeat);
+  summary.set_if(Summary::kAuxiliary, kind_ == RoundKind::kAuxiliary);
+  for (int parameter : arrivals_) summary.accumulated.set(parameter);
   // A rank that learns of its round only in an inner backward cannot launch by the count.
   const bool missed_collectives = hold_reason_ == HoldReason::kInnerBackward && collectives_ > 0;
   summary.set_if(Summary::kOtherCommunication, other_communications_ > 0 || missed_collectives);
@@ -99,14 +101,25 @@ std::vector<int> Round::last_arrivals() const {
 
 void Round::raise_any_error(const Summary& merged, const std::optional<Fault>& error) {
   if (merged.has(Summary::kError)) throw *channel_->fault_of_lowest_rank(error);
-  if (merged.has(Summary::kBackward) && merged.has(Summary::kRepeat)) {
-    std::optional<Bytes> name;
-    if (kind_ == RoundKind::kRepeat) name = channel_->ranks.my_name();
+  if (!merged.has(Summary::kBackward)) return;
+  const auto lowest_rank_with = [this](RoundKind kind) {
+    return *channel_->from_lowest_rank(kind_ == kind ? std::optional(channel_->ranks.my_name())
+                                                     : std::nullopt);
+  };
+  if (merged.has(Summary::kRepeat)) {
     throw Fault(Fault::kRefused,
-                *channel_->from_lowest_rank(name) +
+                lowest_rank_with(RoundKind::kRepeat) +
                     " ran a second backward through one forward, while other ranks had gone on to "
                     "a new forward. A repeated backward synchronises too, so put one that only "
                     "some ranks run under no_sync(), then call sync_gradients() on all");
+  }
+  if (merged.has(Summary::kAuxiliary)) {
+    throw Fault(Fault::kRefused,
+                lowest_rank_with(RoundKind::kAuxiliary) +
+                    " ran a backward outside the wrapper that reached only parameters which the "
+                    "step had not used, while other ranks had gone on to a new forward. As under "
+                    "DDP such a backward synchronises, so run it on every rank, call "
+                    "sync_gradients() in its place, or keep it local with no_sync()");
   }
 }
 

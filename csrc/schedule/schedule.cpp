@@ -67,7 +67,7 @@ Plan Schedule::plan_for(const Bits& wanted) const {
 }
 
 bool Schedule::observe_arrivals(const std::vector<int>& arrivals) {
-  if (policy_.has_fixed_layout && completed_rounds_ > 0) return false;
+  if (is_layout_final()) return false;
   arrival_order_.observe(arrivals);
   if (completed_rounds_ < next_reorder_round_) return false;
   // After the first round any better grouping is adopted. Later ones must cut the delay enough to
@@ -104,7 +104,7 @@ void Schedule::learn(const Summary& merged, const Bits& dense, bool proposed_ord
   }
 
   const Bits without_slot = dense - layout_.slotted();
-  if (policy_.has_fixed_layout && completed_rounds_ > 0) {
+  if (is_layout_final()) {
     if (without_slot.any()) {
       Layout grown = layout_;
       grown.append(only(agreed_order_, without_slot), items_, policy_.sizes);
@@ -130,6 +130,10 @@ Layout Schedule::lay_out(const std::vector<int>& order, const Bits& slotted) con
   Layout layout;
   layout.append(only(order, slotted), items_, policy_.sizes);
   return layout;
+}
+
+bool Schedule::is_layout_final() const {
+  return policy_.has_fixed_layout && (completed_rounds_ > 0 || policy_.keeps_first_layout);
 }
 
 void Schedule::adopt(Layout layout) {

@@ -20,6 +20,8 @@ struct Policy {
   bool skips_missing = false;
   // Buckets go whole, and after the first round are only ever added: comm hooks keep state by them.
   bool has_fixed_layout = false;
+  // The first round does not regroup them either, so they match those of a wrapper made later.
+  bool keeps_first_layout = false;
   // Buckets are collectives, so all ranks must give them one order with the model's own.
   bool uses_process_group = true;
   // A bucket that one rank has yet to launch cannot keep the others from their close messages. That
@@ -75,6 +77,7 @@ class Schedule {
   enum class Graphs { kAny, kPromised, kHaveDiffered };
 
   Layout lay_out(const std::vector<int>& order, const Bits& slotted) const;
+  bool is_layout_final() const;
   void adopt(Layout layout);
 
   std::vector<Item> items_;

@@ -12,7 +12,7 @@ Bytes Summary::encode(size_t parameters) const {
   message.maxima.insert(message.maxima.end(), ready_at.begin(), ready_at.end());
   const size_t width = (parameters + 7) / 8;
   Bytes sets = to_bytes(std::vector{flags});
-  for (const Bits* set : {&sent, &leftover, &sparse}) {
+  for (const Bits* set : {&sent, &accumulated, &leftover, &sparse}) {
     sets.append(set->bytes()).append(width - set->bytes().size(), '\0');
   }
   message.bits = Bits(sets);  // This drops trailing zeros, which are usually the last two sets.
@@ -31,10 +31,10 @@ Summary Summary::decode(const Bytes& bytes, size_t parameters) {
 
   const size_t width = (parameters + 7) / 8;
   Bytes sets = message.bits.bytes();
-  sets.resize(sizeof summary.flags + 3 * width);
+  sets.resize(sizeof summary.flags + 4 * width);
   std::memcpy(&summary.flags, sets.data(), sizeof summary.flags);
   size_t at = sizeof summary.flags;
-  for (Bits* set : {&summary.sent, &summary.leftover, &summary.sparse}) {
+  for (Bits* set : {&summary.sent, &summary.accumulated, &summary.leftover, &summary.sparse}) {
     *set = Bits(std::string_view(sets).substr(at, width));
     at += width;
   }

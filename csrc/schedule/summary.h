@@ -18,6 +18,10 @@ struct Summary {
     kReorder = 64,            // The layout does not fit the arrival order.
     kKeepBuffers = 128,       // The next forward is not to broadcast the module's buffers.
     kHasOtherWrappers = 256,  // Another wrapper uses the same process group.
+    kAuxiliary = 512,         // The round's kind is RoundKind::kAuxiliary.
+    kRanBackward = 1024,      // The round is a backward's, of any kind.
+    kFollowsForward = 2048,   // It is also the first since a synchronising forward.
+    kHasDigest = 4096,        // Gradients were applied without a round, and are to be compared.
   };
 
   bool has(Flag flag) const { return flags & flag; }
@@ -36,9 +40,10 @@ struct Summary {
   uint32_t collectives_before_failure = UINT32_MAX;
   // By bucket, the count of those when it became ready. It is empty if there were none.
   std::vector<uint32_t> ready_at;
-  Bits sent;      // A gradient went out in its slot.
-  Bits leftover;  // A dense gradient, or a late part of one, did not.
-  Bits sparse;    // A sparse gradient is waiting.
+  Bits sent;         // A gradient went out in its slot.
+  Bits accumulated;  // Autograd added to the gradient in this round.
+  Bits leftover;     // A dense gradient, or a late part of one, did not.
+  Bits sparse;       // A sparse gradient is waiting.
 };
 
 }  // namespace flexreduce

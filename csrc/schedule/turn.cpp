@@ -4,10 +4,14 @@ namespace flexreduce {
 namespace {
 
 // Byte i of a message has one bit for each of these, which says whether i is in that set.
-constexpr Bits TurnRequest::* kSets[] = {&TurnRequest::copies,    &TurnRequest::buffers,
-                                         &TurnRequest::no_rounds, &TurnRequest::rounds,
-                                         &TurnRequest::not_ready, &TurnRequest::joined_ranks};
-constexpr int kMayOpenMoreRounds = std::size(kSets);
+constexpr Bits TurnRequest::* kSets[] = {&TurnRequest::copies,           &TurnRequest::buffers,
+                                         &TurnRequest::buffers_stay_due, &TurnRequest::no_rounds,
+                                         &TurnRequest::rounds,           &TurnRequest::not_ready,
+                                         &TurnRequest::joined_ranks};
+// The last bit of a byte is free, and in the first two bytes it holds a flag.
+static_assert(std::size(kSets) < 8);
+constexpr int kMayOpenMoreRounds = 7;
+constexpr int kMayHaveChangedBuffers = 15;
 
 }  // namespace
 
@@ -17,17 +21,17 @@ Bytes TurnRequest::encode() const {
     (this->*kSets[set]).for_each([&](int member) { message.set(8 * member + set); });
   }
   if (may_open_more_rounds) message.set(kMayOpenMoreRounds);
+  if (may_have_changed_buffers) message.set(kMayHaveChangedBuffers);
   return message.bytes();
 }
 
 TurnRequest TurnRequest::decode(const Bytes& message) {
   TurnRequest request;
-  Bits(message).for_each([&](int bit) {
-    if (bit == kMayOpenMoreRounds) {
-      request.may_open_more_rounds = true;
-    } else {
-      (request.*kSets[bit % 8]).set(bit / 8);
-    }
+  const Bits bits(message);
+  request.may_open_more_rounds = bits[kMayOpenMoreRounds];
+  request.may_have_changed_buffers = bits[kMayHaveChangedBuffers];
+  bits.for_each([&](size_t bit) {
+    if (bit % 8 < std::size(kSets)) (request.*kSets[bit % 8]).set(bit / 8);
   });
   return request;
 }

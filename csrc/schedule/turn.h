@@ -14,13 +14,16 @@ struct TurnRequest {
   Bytes encode() const;
   static TurnRequest decode(const Bytes& message);
 
-  Bits copies;        // Connect a wrapper that has no number yet, and has this origin.
-  Bits buffers;       // Broadcast this wrapper's buffers.
-  Bits no_rounds;     // Tell joined ranks that this wrapper's forward will have no round.
-  Bits rounds;        // Run this wrapper's round.
-  Bits not_ready;     // This rank cannot run a round of this wrapper now.
-  Bits joined_ranks;  // This rank has run out of inputs, and only serves the others.
+  Bits copies;            // Connect a wrapper that has no number yet, and has this origin.
+  Bits buffers;           // Broadcast this wrapper's buffers.
+  Bits buffers_stay_due;  // The forward that they are for trains nothing, so no round will follow.
+  Bits no_rounds;         // Tell joined ranks that this wrapper's forward will have no round.
+  Bits rounds;            // Run this wrapper's round.
+  Bits not_ready;         // This rank cannot run a round of this wrapper now.
+  Bits joined_ranks;      // This rank has run out of inputs, and only serves the others.
   bool may_open_more_rounds = false;  // Its backward is still running.
+  // False only if it asks for a broadcast, and has seen that those buffers have kept their shapes.
+  bool may_have_changed_buffers = true;
 };
 
 struct TurnDecision {

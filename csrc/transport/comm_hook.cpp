@@ -6,14 +6,15 @@ namespace {
 
 class CommHookTransport final : public Transport {
  public:
-  CommHookTransport(std::unique_ptr<c10d::CommHookInterface> hook, Group& group)
-      : hook_(std::move(hook)), group_(group) {}
+  CommHookTransport(std::unique_ptr<c10d::CommHookInterface> hook, CommHookUse use, Group& group)
+      : hook_(std::move(hook)), use_(use), group_(group) {}
 
   const char* name() const override { return "comm_hook"; }
 
   Abilities abilities() const override {
     Abilities abilities;
     abilities.allows_repair = false;  // A hook may keep state or step the optimizer.
+    abilities.averages_beyond_group = use_.averages_beyond_group;
     return abilities;
   }
 
@@ -22,6 +23,7 @@ class CommHookTransport final : public Transport {
     Policy policy;
     policy.sizes.capacities = setting.capacities_or({kMiB, 25 * kMiB});
     policy.has_fixed_layout = true;
+    policy.keeps_first_layout = use_.keeps_first_layout;
     return policy;
   }
 
@@ -59,6 +61,7 @@ class CommHookTransport final : public Transport {
   };
 
   const std::unique_ptr<c10d::CommHookInterface> hook_;
+  const CommHookUse use_;
   Group& group_;
   std::vector<Call> calls_;
 };
@@ -66,8 +69,8 @@ class CommHookTransport final : public Transport {
 }  // namespace
 
 std::unique_ptr<Transport> make_comm_hook_transport(std::unique_ptr<c10d::CommHookInterface> hook,
-                                                    Group& group) {
-  return std::make_unique<CommHookTransport>(std::move(hook), group);
+                                                    CommHookUse use, Group& group) {
+  return std::make_unique<CommHookTransport>(std::move(hook), use, group);
 }
 
 }  // namespace flexreduce

@@ -35,6 +35,13 @@ struct Abilities {
   // Buckets may be freed between steps, as `lazy_bucket_allocation` asks.
   bool allows_freeing_buckets = true;
   bool needs_cpu_tensors = false;
+  // The group has one rank, and the other replicas are reached in a way that only this knows.
+  bool averages_beyond_group = false;
+};
+
+struct CommHookUse {
+  bool keeps_first_layout;     // As in Policy.
+  bool averages_beyond_group;  // As in Abilities.
 };
 
 struct BucketMember {
@@ -93,6 +100,6 @@ std::unique_ptr<Transport> make_transport(const std::string& name, Group& group)
 std::unique_ptr<Transport> make_shared_memory_transport(int descriptor, Group& group,
                                                         WaitMonitor& monitor);
 std::unique_ptr<Transport> make_comm_hook_transport(std::unique_ptr<c10d::CommHookInterface> hook,
-                                                    Group& group);
+                                                    CommHookUse use, Group& group);
 
 }  // namespace flexreduce

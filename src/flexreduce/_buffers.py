@@ -1,14 +1,26 @@
 """Broadcasts a module's buffers, such as BatchNorm's statistics. The C++ side decides when."""
 
+import warnings
 import weakref
+from typing import TYPE_CHECKING
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
+if TYPE_CHECKING:
+    from flexreduce._C import Wrapper
+
+_Form = tuple[str, torch.dtype, torch.Size]
+
 
 class ModuleBuffers:
-    def __init__(self, wrapper: DistributedDataParallel) -> None:
-        self._wrapper = weakref.proxy(wrapper)
+    def __init__(self, wrapper: DistributedDataParallel, core: "Wrapper") -> None:
+        self._wrapper, self._core = weakref.proxy(wrapper), core
+        self._positions: dict[str, str] = {}
+        self._compared_forms: list[_Form] | None = None
+        self._alike: list[str] = []  # The buffers that had one form on all ranks, in one order.
+        self._reported: set[str] = set()
+        self._unreported: set[str] = set()
 
     def has_hook(self) -> bool:
         return hasattr(self._wrapper, "buffer_hook")
@@ -17,15 +29,72 @@ class ModuleBuffers:
         wrapper = self._wrapper
         return bool(wrapper.broadcast_buffers and wrapper.modules_buffers) and not self.has_hook()
 
+    def match_by_position(self) -> None:
+        """For the buffers that the constructor has checked, whose names may differ by rank."""
+        names = self._wrapper.named_module_buffers
+        self._positions = {name: f"#{at}" for at, name in enumerate(names)}
+
+    def have_changed(self) -> bool:
+        """Whether this rank's names, types or shapes differ from those that were last compared."""
+        return self._read_forms() != self._compared_forms
+
+    def alike_on_all_ranks(self) -> list[torch.Tensor]:
+        """Compares the buffers, which every rank must do. A cache may have grown on only some."""
+        forms = self._read_forms()
+        labels = {self._positions.get(name, name): name for name, _, _ in forms}
+        own = {
+            f"{label}\t{dtype} {list(shape)}"
+            for label, (_, dtype, shape) in zip(labels, forms, strict=True)
+        }
+        anywhere = self._unite(own)
+        differing = {line.partition("\t")[0] for line in self._unite(anywhere - own)}
+        self._compared_forms = forms
+        self._alike = [labels[label] for label in sorted(labels.keys() - differing)]
+        names = {label: name for name, label in self._positions.items()}
+        self._report({names.get(label, label) for label in differing})
+        return self._alike_buffers()
+
     @torch.no_grad()
-    def broadcast(self, source: int, is_in_backward: bool) -> None:
+    def copy_from(self, source: int, is_in_backward: bool, may_have_changed: bool) -> None:
+        """Unless they `may_have_changed`, every rank has just called `have_changed`."""
         wrapper = self._wrapper
-        wrapper._assign_modules_buffers()
-        buffers = tuple(wrapper.modules_buffers)
-        if is_in_backward and not self.has_hook():
-            copies = [buffer.clone() for buffer in buffers]
-            wrapper._default_broadcast_coalesced(copies, authoritative_rank=source)
+        if self.has_hook():
+            wrapper._assign_modules_buffers()
+            with torch.autograd._unsafe_preserve_version_counter(tuple(wrapper.modules_buffers)):
+                wrapper._sync_module_buffers(source)
             return
+        buffers = self.alike_on_all_ranks() if may_have_changed else self._alike_buffers()
+        if is_in_backward:
+            buffers = [buffer.clone() for buffer in buffers]
         # As in DDP, an earlier forward's graph is not to complain of this write.
-        with torch.autograd._unsafe_preserve_version_counter(buffers):
-            wrapper._sync_module_buffers(source)
+        with torch.autograd._unsafe_preserve_version_counter(tuple(buffers)):
+            wrapper._default_broadcast_coalesced(buffers, authoritative_rank=source)
+
+    def warn_of_local_buffers(self) -> None:
+        """A warning may raise, so this waits until the ranks have finished the broadcast."""
+        names, self._unreported = sorted(self._unreported), set()
+        if names and self._wrapper.process_group.rank() == 0:
+            warnings.warn(
+                f"flexreduce: the buffers {', '.join(map(repr, names))} have another shape or type "
+                "on some rank, or are missing there. While that is so they are not broadcast, and "
+                "each rank keeps its own. To keep them local for good, list them in the module's "
+                "_ddp_params_and_buffers_to_ignore before wrapping.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+
+    def _report(self, names: set[str]) -> None:
+        self._unreported |= names - self._reported
+        self._reported |= names
+
+    def _read_forms(self) -> list[_Form]:
+        self._wrapper._assign_modules_buffers()
+        named = self._wrapper.named_module_buffers
+        return [(name, buffer.dtype, buffer.shape) for name, buffer in named.items()]
+
+    def _alike_buffers(self) -> list[torch.Tensor]:
+        named = self._wrapper.named_module_buffers
+        return [named[name] for name in self._alike]
+
+    def _unite(self, lines: set[str]) -> set[str]:
+        return set(self._core.exchange_lines("".join(f"{line}\n" for line in lines)).splitlines())

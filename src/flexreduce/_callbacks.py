@@ -2,15 +2,18 @@
 
 import warnings
 import weakref
+from collections.abc import Sequence
 from typing import Protocol
 
 import torch
-import torch.distributed as dist
 
 from flexreduce._buffers import ModuleBuffers
 from flexreduce._connect import shared_memory
 from flexreduce._roll_call import RollCall
+from flexreduce._unaveraged import UnaveragedWatch
 from flexreduce.errors import RankLostError, SyncError
+
+_MOST_NAMED = 12
 
 
 def _warn(message: str) -> None:
@@ -19,19 +22,24 @@ def _warn(message: str) -> None:
 
 class _Reducer(Protocol):
     buffers: ModuleBuffers
+    unaveraged: UnaveragedWatch
 
+    def follow_parameters(self) -> None: ...
     def connect_group(self) -> None: ...
     def connect(self) -> None: ...
     def describe_unused(self) -> str | None: ...
 
 
 class Callbacks:
-    def __init__(self, reducer: _Reducer, roll_call: RollCall, is_first_rank: bool) -> None:
+    def __init__(
+        self, reducer: _Reducer, roll_call: RollCall, group: torch.distributed.ProcessGroup
+    ) -> None:
         self.futures: list[torch.futures.Future[torch.Tensor]] = []
         self.still_waiting = roll_call.still_waiting
         self.describe_absent_ranks = roll_call.describe_absent_ranks
         self._reducer = weakref.proxy(reducer)  # The collector cannot see a cycle through C++.
-        self._is_first_rank = is_first_rank
+        self._is_first_rank, self._is_alone = group.rank() == 0, group.size() == 1
+        self._has_warned_of_hook = False
 
     def connect_group(self) -> None:
         self._reducer.connect_group()
@@ -45,20 +53,52 @@ class Callbacks:
             return str(mismatch)
         return None
 
-    def broadcast_buffers(self, source: int, is_in_backward: bool) -> None:
-        self._reducer.buffers.broadcast(source, is_in_backward)
+    def broadcast_buffers(self, source: int, is_in_backward: bool, may_have_changed: bool) -> None:
+        self._reducer.buffers.copy_from(source, is_in_backward, may_have_changed)
 
     def wait_for_futures(self) -> None:
         while self.futures:
             self.futures.pop().wait()
 
-    def warn_bypassed(self, parameter: str) -> None:
+    # A compiled function may be calling backward, and dynamo would compile these too.
+
+    @torch._disable_dynamo
+    def confirm_parameters(self) -> None:
+        self._reducer.follow_parameters()
+
+    @torch._disable_dynamo
+    def note_local_backward(self, sample: Sequence[torch.Tensor], has_layer_on_data: bool) -> None:
+        self._reducer.unaveraged.note_local_backward(sample, has_layer_on_data)
+
+    @torch._disable_dynamo
+    def note_autograd_grad(self, sample: Sequence[torch.Tensor]) -> None:
+        self._reducer.unaveraged.note_autograd_grad(sample)
+
+    @torch._disable_dynamo
+    def compare_digests(self, digests: Sequence[str]) -> None:
+        self._reducer.unaveraged.compare_digests(digests)
+
+    def warn_newly_averaged(self, parameters: Sequence[str]) -> None:
+        if self._is_alone or not self._is_first_rank:
+            return
+        names = ", ".join(map(repr, parameters[:_MOST_NAMED]))
+        if len(parameters) > _MOST_NAMED:
+            names += f" and {len(parameters) - _MOST_NAMED} more"
         _warn(
-            f"a backward on rank {dist.get_rank()} reached {parameter!r} without going through "
-            "the wrapper's forward, so its gradients were not averaged and the replicas will "
-            "drift. Call model(x) and not model.module(x), or call model.sync_gradients() on "
-            "every rank after such a backward."
+            f"parameters that were unfrozen or added after wrapping are now averaged too: {names}. "
+            "Native DDP would leave their gradients local. To keep one local, list it in the "
+            "module's _ddp_params_and_buffers_to_ignore before wrapping."
         )
+
+    def warn_hook_bypassed(self, parameter: str) -> None:
+        if not self._has_warned_of_hook:
+            self._has_warned_of_hook = True
+            _warn(
+                f"the gradient of {parameter!r} did not go through the comm hook, because it is "
+                "sparse, or is the first since that parameter was unfrozen or added. The process "
+                "group has one rank, so if the hook averages with other replicas, they now differ. "
+                "Use dense gradients, and wrap the model again after unfreezing."
+            )
 
     def warn_unused_parameters(self) -> None:
         if self._is_first_rank and (unused := self._reducer.describe_unused()):

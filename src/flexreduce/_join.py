@@ -87,10 +87,11 @@ class JoinBlock:
             del self._unfinished[wrapper]
             wrapper.reducer.core.announce_no_round()
 
-    def before_round_by_hand(self, wrapper: Any) -> None:
+    def before_round_by_hand(self, reducer: Any) -> None:
         """Stands in for the forward, if this rank has skipped that too."""
         if not self._counts_iterations():
             return
+        wrapper = next(each for each in self._wrappers if each.reducer is reducer)
         if self._begins_iteration(wrapper):
             self._begin_iteration()
         self._begin_part(wrapper)

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Set
 from contextlib import contextmanager
 
 import torch
-import torch.distributed as dist
 from torch import nn
+from torch._subclasses import FakeTensor
 
 from flexreduce._build import load
 from flexreduce._options import WIRE_DTYPES
@@ -13,8 +13,15 @@ from flexreduce._options import WIRE_DTYPES
 _DTYPES = frozenset([*WIRE_DTYPES, torch.complex32, torch.complex64, torch.complex128])
 
 
+def is_dispatch_subclass(tensor: torch.Tensor) -> bool:
+    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
 def _obstacle(parameter: torch.Tensor) -> str | None:
-    if type(parameter).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+    # A DTensor has a `device_mesh`. Importing its class would add a second to every start.
+    if is_dispatch_subclass(parameter) and (
+        isinstance(parameter, FakeTensor) or hasattr(parameter, "device_mesh")
+    ):
         return f"a {type(parameter).__name__}"
     if isinstance(parameter, nn.UninitializedParameter):
         return "uninitialized"
@@ -28,11 +35,13 @@ def _obstacle(parameter: torch.Tensor) -> str | None:
 class ParameterScan:
     """The parameters that take gradients or might once unfrozen, each under its first name."""
 
-    def __init__(self, root: nn.Module, ignored: Set[str]) -> None:
+    def __init__(self, root: nn.Module, ignored: Set[str], rank_name: str) -> None:
         self.named: list[tuple[str, torch.Tensor]] = []
         self.dense_trainable: list[int] = []  # Positions in `named`.
         self._attributes: list[dict[str, object]] = []
         self._left_out: list[tuple[str, torch.Tensor]] = []
+        self._in_use: list[torch.Tensor] = []  # All that a forward uses, unless they are ignored.
+        self._last_trainable = 0  # A position in that list.
         self._kept_alive: list[object] = []  # So that the fingerprint sees no address twice.
         seen: set[int] = set()
         for prefix, module in root.named_modules():
@@ -42,34 +51,46 @@ class ParameterScan:
             for key, parameter in module._parameters.items():
                 self._kept_alive.append(parameter)
                 name = f"{prefix}.{key}" if prefix else key
-                # functional_call puts plain tensors there, and those are the caller's own.
                 if not isinstance(parameter, torch.Tensor) or id(parameter) in seen:
-                    continue
-                if not (isinstance(parameter, nn.Parameter) or _is_scripted(module)):
                     continue
                 if name in ignored or f"{prefix}.{key}" in ignored:  # DDP spells the root's ".key".
                     continue
                 seen.add(id(parameter))
-                self._add(name, parameter, is_sparse)
+                self._in_use.append(parameter)
+                # functional_call puts plain tensors there, and those are the caller's own.
+                if isinstance(parameter, nn.Parameter) or _is_scripted(module):
+                    self._add(name, parameter, is_sparse)
         self._fingerprint = load().fingerprint(self._attributes)
-        self._refuse_trainable_left_out()
+        self._refuse_trainable_left_out(rank_name)
 
     def _add(self, name: str, parameter: torch.Tensor, is_sparse: bool) -> None:
-        if _obstacle(parameter):
+        # A frozen subclass, such as a quantized weight, may support hardly any operator.
+        is_frozen_subclass = is_dispatch_subclass(parameter) and not parameter.requires_grad
+        if is_frozen_subclass or _obstacle(parameter):
             self._left_out.append((name, parameter))
             return
         if parameter.requires_grad and not is_sparse:
             self.dense_trainable.append(len(self.named))
         self.named.append((name, parameter))
 
-    def _refuse_trainable_left_out(self) -> None:
+    def _refuse_trainable_left_out(self, rank_name: str) -> None:
         for name, parameter in self._left_out:
             if parameter.requires_grad:
                 raise ValueError(
-                    f"parameter {name!r} on rank {dist.get_rank()} is {_obstacle(parameter)}, so "
+                    f"parameter {name!r} on {rank_name} is {_obstacle(parameter)}, so "
                     "FlexDDP cannot average its gradient: make it a plain dense parameter, freeze "
                     "it, or list it in the module's _ddp_params_and_buffers_to_ignore"
                 )
+
+    def has_trainable(self) -> bool:
+        in_use = self._in_use
+        if in_use and in_use[self._last_trainable].requires_grad:
+            return True
+        for at, tensor in enumerate(in_use):
+            if tensor.requires_grad:
+                self._last_trainable = at
+                return True
+        return False
 
     def is_current(self) -> bool:
         is_thawed = any(parameter.requires_grad for _, parameter in self._left_out)

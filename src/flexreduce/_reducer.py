@@ -1,6 +1,7 @@
 """The object at ``FlexDDP.reducer``: the C++ reducer, under the names that DDP's callers use."""
 
 from collections.abc import Callable, Iterable, Set
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -20,8 +21,18 @@ from flexreduce._outputs import differentiable_tensors
 from flexreduce._parameters import ParameterScan
 from flexreduce._replicas import Descriptions, check_same_copy, check_same_model
 from flexreduce._roll_call import RollCall
+from flexreduce._unaveraged import UnaveragedWatch
 from flexreduce.errors import SyncError
 from flexreduce.stats import RoundStats, Stats
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def _name_in(module: nn.Module, parameter: torch.Tensor) -> str:
+    names = (name for name, each in module.named_parameters() if each is parameter)
+    return next(names, "a removed parameter")
 
 
 class Reducer:
@@ -35,17 +46,20 @@ class Reducer:
         home: torch.device,
         options: Options,
         origin: int | None = None,
+        find_unused_parameters: bool = False,
     ) -> None:
         """`origin` is that of the reducer that this is a copy of, if it is one."""
         self._module, self._ignored, self._group, self._home = module, ignored, group, home
         self._options = options = options.with_defaults()
         assert options.stall_seconds is not None
         _engine.install()
-        self.scan = ParameterScan(module, ignored)
         self._connection = connection = connection_of(group)
+        self.rank = connection.ranks[group.rank()]  # In the whole job.
+        # The core follows a scan only once no backward depends on the parameters of the last one.
+        self.scan = self._followed_scan = self.scan_module()
         self.origin = next(connection.origins) if origin is None else origin
         roll_call = RollCall(group, home, connection, options.stall_seconds)
-        self._callbacks = Callbacks(self, roll_call, is_first_rank=group.rank() == 0)
+        self._callbacks = Callbacks(self, roll_call, group)
         self.core = load().Wrapper(
             self.scan.named,
             self.scan.dense_trainable,
@@ -58,12 +72,14 @@ class Reducer:
                 options.reduce_dtype,
                 options.keeps_gradients_apart,
                 options.lazy_bucket_allocation,
+                find_unused_parameters,
                 options.unused_rounds,
             ),
             connection.core,
             self._callbacks,
         )
         connection.unconnected.add(self)
+        self.unaveraged = UnaveragedWatch(self.core, partial(_name_in, module))
         self.join_block: JoinBlock | None = None
         self._first_description = self._describe_model()
         self._has_hook = False
@@ -119,27 +135,67 @@ class Reducer:
         slotted = [tensors[position] for position in self.scan.dense_trainable]
         return sum(t.numel() * wire.itemsize if wire else t.nbytes for t in slotted)
 
+    def scan_module(self) -> ParameterScan:
+        return ParameterScan(self._module, self._ignored, f"rank {self.rank}")
+
+    def _update_scan(self) -> None:
+        if not self.scan.is_current():
+            self.scan = self.scan_module()
+
+    def follow_parameters(self) -> None:
+        self._update_scan()
+        if self._followed_scan is not self.scan:
+            self._followed_scan = self.scan
+            self.core.update_parameters(self.scan.named)
+
     def follow_module(self) -> None:
         """Takes in whatever has changed since the last step: layers, accumulators and streams."""
-        if not self.scan.is_current():
-            self.scan = ParameterScan(self._module, self._ignored)
-            self.core.update_parameters(self.scan.named)
+        self._update_scan()
+        if self._followed_scan is not self.scan:
+            self.core.confirm_parameters_before_backward()
+            # A checkpoint may be repeating a `functional_call`, while the round needs its hooks.
+            if not is_in_backward():
+                self.follow_parameters()
         is_capturing = self._home.type == "cuda" and torch.cuda.is_current_stream_capturing()
         self.core.prepare_for_backward(is_capturing)
 
-    def end_forward(self, output: Any, synchronises: bool) -> None:
-        outputs = []
+    def is_frozen(self) -> bool:
+        if self.scan.has_trainable():
+            return False
+        self._update_scan()
+        return not self.scan.has_trainable()
+
+    def end_forward(self, output: Any, is_sync_enabled: bool) -> bool:
+        """Returns whether the forward is to have a round."""
+        kinds = load().ForwardKind
+        kind, outputs = kinds.TRAINS_NOTHING, []
         try:
             if torch.is_grad_enabled():
                 self.follow_module()
-            outputs = differentiable_tensors(output) if synchronises else []
+                if not is_sync_enabled:
+                    kind = kinds.NO_SYNC
+                elif self.scan.has_trainable():
+                    outputs, kind = differentiable_tensors(output), kinds.SYNCHRONISING
         finally:
-            self.core.end_forward(synchronises, outputs)
+            self.core.end_forward(kind, outputs)
+        return bool(kind == kinds.SYNCHRONISING)
+
+    def abandon_forward(self) -> None:
+        self.core.end_forward(load().ForwardKind.TRAINS_NOTHING, [])
+
+    def run_round_by_hand(self) -> None:
+        self.unaveraged.check_for_update()
+        if self.join_block:
+            self.join_block.before_round_by_hand(self)
+        self.follow_module()
+        self.core.run_round_by_hand()
 
     def set_comm_hook(self, state: object, hook: Callable[..., Any]) -> None:
         if self._has_hook:
             raise RuntimeError("register_comm_hook can only be called once.")
-        self.core.use_comm_hook(state, _power_sgd.guard(state, hook))
+        # As in torchft, where each replica has a group of its own and the hook joins them.
+        averages_beyond_group = self._group.size() == 1 and self._group is not dist.group.WORLD
+        self.core.use_comm_hook(state, _power_sgd.guard(state, hook), averages_beyond_group)
         self._has_hook = True
 
     def stats(self) -> Stats:
@@ -152,7 +208,13 @@ class Reducer:
     def prepare_for_backward(self, outputs: Iterable[torch.Tensor]) -> None:
         self.follow_module()
         self.core.note_last_forward(self.buffers.are_broadcast_between_rounds())
-        self.core.set_armed(True)
+        self.core.arm_by_hand()
+        self.unaveraged.note_armed_by_hand()
+
+    def _delay_all_reduce(self) -> None:
+        """TorchRec forces a sync with this. A round that is open will end with its backward."""
+        if not self.core.has_open_round:
+            self.run_round_by_hand()
 
     def _rebuild_buckets(self) -> bool:
         """True once, when a comm hook's layout has become final. ZeRO's hook waits for that."""
@@ -186,7 +248,7 @@ class Reducer:
         if not self._is_finalized_manually:
             raise SyncError(
                 "finalize_backward() called but manual backward finalization is not required on "
-                f"rank {dist.get_rank()}. Set require_manual_backward_finalization = True first"
+                f"rank {self.rank}. Set require_manual_backward_finalization = True first"
             )
         self.core.finalize_backward()
 
@@ -202,7 +264,6 @@ class Reducer:
     _check_reducer_finalized = _not_needed  # A round never outlives its backward.
     _set_forward_pass_work_handle = _not_needed
     _push_all_rebuilt_params = _not_needed
-    _delay_all_reduce = _not_needed
     _set_ddp_runtime_logging_sample_rate = _not_needed
 
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import torch
 import torch.distributed as dist
 
+from flexreduce._parameters import is_dispatch_subclass
 from flexreduce.errors import SyncError
 
 if TYPE_CHECKING:
@@ -23,7 +24,7 @@ def _first_difference(core: "Wrapper", rank: int, mine: Descriptions) -> list[st
 
     It is the first rank's name, label and description, followed by the other's.
     """
-    me = f"rank {dist.get_rank()}"
+    me = core.rank_name
     first, theirs = json.loads(core.exchange_least(json.dumps([me, mine]) if rank == 0 else ""))
     complaint = ""
     for at, (expected, own) in enumerate(zip_longest(theirs, mine, fillvalue=("", ""))):
@@ -69,6 +70,9 @@ def check_same_copy(core: "Wrapper", rank: int, position: int, count: int) -> No
 
 
 def _digest(tensor: torch.Tensor) -> str:
+    if is_dispatch_subclass(tensor):
+        plain = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+        tensor = plain.copy_(tensor.detach())
     plain = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
     memory = (ctypes.c_char * plain.nbytes).from_address(plain.data_ptr())
     return hashlib.sha256(memory).hexdigest()[:32]
@@ -87,7 +91,9 @@ def check_same_values(
         )
 
 
-def broadcast(
+# pybind11 skips a Python group's own `broadcast` while a function of that name has the group as its
+# first argument, so this one has another name.
+def copy_from_rank(
     group: dist.ProcessGroup,
     home: torch.device,
     tensors: Sequence[torch.Tensor],

@@ -155,6 +155,8 @@ class RollCall:
         return f"rank {me} has waited {self._seconds:.0f} s"
 
     def _keep_polling(self) -> None:
+        if self._group not in dist.distributed_c10d._world.pg_map:
+            return  # A group that was made by hand has no store.
         if self._thread is None or time.monotonic() > self._thread.needed_until:
             if self._thread:
                 self._thread.dismiss()

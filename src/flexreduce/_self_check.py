@@ -57,7 +57,7 @@ class _Trial:
         self.weights.zero_grad()
         self.reducer.core.begin_forward()
         output = body(self.weights)
-        self.reducer.end_forward(output, synchronises=True)
+        self.reducer.end_forward(output, is_sync_enabled=True)
         return output
 
     def is_exact(self, body: Body) -> bool:

@@ -12,8 +12,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 from flexreduce import _nesting, _options, _parameters, _replicas, _report, _self_check
 from flexreduce._buffers import ModuleBuffers
+from flexreduce._build import load
 from flexreduce._join import FlexJoinHook
-from flexreduce._reducer import Logger, Reducer
+from flexreduce._reducer import Logger, Reducer, is_in_backward
 from flexreduce.stats import Stats
 
 _DDP_SIGNATURE = inspect.signature(DistributedDataParallel.__init__)
@@ -80,10 +81,7 @@ class FlexDDP(DistributedDataParallel):
         Call it in place of a backward that this rank skips while others run theirs, or on every
         rank after a backward that bypassed the wrapper.
         """
-        if block := self.reducer.join_block:
-            block.before_round_by_hand(self)
-        self.reducer.follow_module()
-        self.reducer.core.run_round_by_hand()
+        self.reducer.run_round_by_hand()
 
     def check_replicas(self) -> None:
         """Raises `SyncError`, naming the first parameter whose bits differ between ranks.
@@ -92,8 +90,8 @@ class FlexDDP(DistributedDataParallel):
         """
         reducer = self.reducer
         reducer.connect()
-        scan = _parameters.ParameterScan(self.module, self.parameters_to_ignore)
-        _replicas.check_same_values(reducer.core, self.process_group.rank(), scan.named)
+        named = reducer.scan_module().named
+        _replicas.check_same_values(reducer.core, self.process_group.rank(), named)
 
     def stats(self) -> Stats:
         """This rank's record of the last round, and its totals. It does not communicate."""
@@ -101,7 +99,7 @@ class FlexDDP(DistributedDataParallel):
 
     def report(self) -> None:
         """Prints this rank's table of what each module used and cost. It does not communicate."""
-        print(_report.describe_rounds(self.reducer.core.usage(), self.stats(), dist.get_rank()))
+        print(_report.describe_rounds(self.reducer.core.usage(), self.stats(), self.reducer.rank))
 
     # Dynamo is to compile only the module, and splits its graph if it is in `_run_ddp_forward`.
     @torch._disable_dynamo(recursive=False)
@@ -111,7 +109,7 @@ class FlexDDP(DistributedDataParallel):
             try:
                 output = self._run_ddp_forward(*inputs, **kwargs)
             except BaseException:
-                self.reducer.core.end_forward(False, [])
+                self.reducer.abandon_forward()
                 raise
             return self._post_forward(output)
 
@@ -162,8 +160,10 @@ class FlexDDP(DistributedDataParallel):
         self._passing_sync_batchnorm_handle(self.module)
         group, options = self.process_group, _options.Options(**self._flex_options)
         ignored, origin = self.parameters_to_ignore, vars(self).pop("_flex_origin", None)
-        self.reducer = Reducer(self.module, ignored, group, self.device, options, origin)
-        self.reducer.buffers = ModuleBuffers(self)
+        self.reducer = Reducer(
+            self.module, ignored, group, self.device, options, origin, self.find_unused_parameters
+        )
+        self.reducer.buffers = ModuleBuffers(self, self.reducer.core)
         self.reducer.core.set_buffers_due(self._wants_buffers())
         self.reducer.core.set_sync_enabled(self.require_backward_grad_sync)
         self.logger = Logger(self.module, group)
@@ -182,11 +182,27 @@ class FlexDDP(DistributedDataParallel):
         self.reducer.connect([(label, f"{t.dtype} {list(t.shape)}") for label, t in others])
         tensors = [tensor.detach() for tensor in state.values()]
         self._distributed_broadcast_coalesced(tensors, self.broadcast_bucket_size)
+        if with_buffers:
+            self.reducer.buffers.match_by_position()
+
+    def _sync_final_model(self, is_last_joiner: bool) -> None:
+        """As DDP's, at the end of `Join`, but it leaves out buffers that differ between ranks."""
+        source = self._authoritative_rank = self._find_common_rank(
+            self._distributed_rank, is_last_joiner
+        )
+        named = self.module.named_parameters()
+        tensors = [value for key, value in named if key not in self.parameters_to_ignore]
+        if self.broadcast_buffers:
+            self.reducer.connect_group()
+            tensors += self.reducer.buffers.alike_on_all_ranks()
+        self._distributed_broadcast_coalesced(
+            [tensor.detach() for tensor in tensors], self.broadcast_bucket_size, source
+        )
 
     def _distributed_broadcast_coalesced(
         self, tensors: Sequence[torch.Tensor], buffer_size: int, authoritative_rank: int = 0
     ) -> None:
-        _replicas.broadcast(
+        _replicas.copy_from_rank(
             self.process_group, self.device, tensors, buffer_size, authoritative_rank
         )
 
@@ -195,19 +211,23 @@ class FlexDDP(DistributedDataParallel):
         outer = DistributedDataParallel._active_ddp_module
         if outer is not None and not isinstance(outer, FlexDDP):
             _nesting.refuse_native_wrapper_outside(self, outer)
+        self.reducer.unaveraged.before_forward()
         if block := self.reducer.join_block:
             block.before_forward(self)
+        if not self.require_forward_param_sync and self._buffers_stay_due():
+            self.reducer.core.set_buffers_due(True)
         moved = super()._pre_forward(*inputs, **kwargs)
         self.reducer.core.begin_forward()
         return moved
 
     @torch._disable_dynamo
     def _post_forward(self, output: Any) -> Any:
-        synchronises = torch.is_grad_enabled() and self.require_backward_grad_sync
-        self.reducer.end_forward(output, synchronises)
+        synchronises = self.reducer.end_forward(output, self.require_backward_grad_sync)
         if self._check_sync_bufs_post_fwd():
             self._sync_buffers()
-        self.require_forward_param_sync = synchronises
+        self.require_forward_param_sync = (
+            torch.is_grad_enabled() and self.require_backward_grad_sync
+        )
         self.reducer.core.note_last_forward(self._wants_buffers())
         if block := self.reducer.join_block:
             block.after_forward(self, synchronises)
@@ -217,12 +237,26 @@ class FlexDDP(DistributedDataParallel):
         is_broadcast = self.reducer.buffers.are_broadcast_between_rounds()
         return is_broadcast and self.require_forward_param_sync
 
+    def _buffers_stay_due(self) -> bool:
+        """After a frozen forward, DDP's next one broadcasts, although no round came between."""
+        return (
+            torch.is_grad_enabled()
+            and self.require_backward_grad_sync
+            and self.reducer.buffers.are_broadcast_between_rounds()
+            and not is_in_backward()
+            and self.reducer.is_frozen()
+        )
+
     def _sync_buffers(self) -> None:
-        reducer = self.reducer
-        if not reducer.buffers.has_hook():
-            reducer.core.broadcast_due_buffers()
-        elif not reducer.core.run_buffer_hook_in_turn():
-            reducer.buffers.broadcast(source=0, is_in_backward=False)
+        core, buffers = self.reducer.core, self.reducer.buffers
+        if buffers.has_hook():
+            if not core.run_buffer_hook_in_turn():
+                buffers.copy_from(source=0, is_in_backward=False, may_have_changed=False)
+            return
+        stay_due = self._buffers_stay_due()
+        if stay_due or (core.are_buffers_due and not is_in_backward()):
+            core.broadcast_buffers(load().BufferRequest(stay_due, buffers.have_changed()))
+            buffers.warn_of_local_buffers()
 
     def _setup_in_backward_optimizers(self) -> None:
         _options.refuse_optimizer_in_backward(self.module)

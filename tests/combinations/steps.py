@@ -6,7 +6,7 @@ the wrapper, and then for each rank on a bare copy, which gives the expected mea
 
 import copy
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -94,8 +94,14 @@ def is_wrapper(model: nn.Module) -> bool:
     return isinstance(model, DistributedDataParallel)
 
 
+def no_sync(model: Any) -> Any:
+    return model.no_sync() if is_wrapper(model) else nullcontext()
+
+
 def bare(model: Any) -> nn.Module:
     """The module inside a wrapper, or inside each wrapper of a Sequential."""
+    if not any(map(is_wrapper, model.modules())):
+        return model
     return model.module if is_wrapper(model) else nn.Sequential(*map(bare, model))
 
 

@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 from flexreduce._build import load
 from flexreduce._connect import shared_memory, sockets
-from flexreduce._connect.peers import Peers
+from flexreduce._connect.peers import Peers, global_ranks
 
 if TYPE_CHECKING:
     from flexreduce._C import Wrapper
@@ -31,13 +31,6 @@ def _network_identity() -> str:
         return os.urandom(16).hex()
 
 
-def _global_ranks(group: dist.ProcessGroup) -> list[int]:
-    try:
-        return dist.get_process_group_ranks(group)
-    except (KeyError, ValueError):  # A group that was made by hand.
-        return list(range(group.size()))
-
-
 class Connection:
     """What the wrappers of one process group share.
 
@@ -46,7 +39,7 @@ class Connection:
     """
 
     def __init__(self, group: dist.ProcessGroup) -> None:
-        self.ranks = _global_ranks(group)
+        self.ranks = global_ranks(group)
         self.core = load().Connection(group.rank(), self.ranks)
         self.name: str | None = None  # Once it is open. It is the same on every rank.
         self.origins = itertools.count(1)  # Numbers the calls of FlexDDP's constructor.

@@ -9,6 +9,13 @@ import torch.distributed as dist
 _RECORD_BYTES = 256
 
 
+def global_ranks(group: dist.ProcessGroup) -> list[int]:
+    try:
+        return dist.get_process_group_ranks(group)
+    except (KeyError, ValueError):  # A group that was made by hand.
+        return list(range(group.size()))
+
+
 class Peers:
     def __init__(self, group: dist.ProcessGroup, home: torch.device) -> None:
         self.group, self.home = group, home
@@ -27,5 +34,5 @@ class Peers:
         """The problem of the lowest rank that has one."""
         if mine is not None:
             plain = mine.encode("ascii", "replace").decode()[: _RECORD_BYTES // 3]
-            mine = f"rank {dist.get_rank()}: {plain}"
+            mine = f"rank {global_ranks(self.group)[self.rank]}: {plain}"
         return next(filter(None, self.gather(mine)), None)
