@@ -12,7 +12,7 @@ CORE_TESTS := tests/kernels tests/exactness tests/surface tests/faults tests/str
 CXX_FILES = $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu')
 
 .PHONY: demo test lint format benchmark benchmark-link benchmark-scaling test-torch \
-        test-cuda-build test-gpu test-install soak jobs sanitize build environments
+        test-cuda-build test-gpu test-install test-libraries soak jobs sanitize build environments
 
 demo: build
 	$(TORCHRUN) examples/finetune.py $(ARGS)
@@ -72,6 +72,16 @@ test-gpu:
 
 test-install: build
 	$(PYTEST) -m install $(ARGS)
+
+test-libraries: .venv-libraries/.ready-libraries
+	.venv-libraries/bin/python -m pytest -q --timeout 600 -m libraries tests/libraries $(ARGS)
+
+.venv-libraries/.ready-libraries: tests/libraries/requirements.txt
+	$(PYTHON) -m venv .venv-libraries
+	.venv-libraries/bin/python -m pip install -q -r $<
+	@# TorchRec installs fbgemm's CUDA build, which needs a driver. This replaces its files.
+	.venv-libraries/bin/python -m pip install -q --force-reinstall --no-deps fbgemm-gpu-cpu==1.9.0
+	touch $@
 
 soak: build
 	$(PYTEST) -m soak $(ARGS)

@@ -64,6 +64,7 @@ class TensorMover final : public GradientMover {
     // Unknown for a part of the user's flat buffer, since all its parts share one version counter.
     std::optional<int64_t> sent_version;
     const void* sent_storage = nullptr;
+    bool is_sent_fresh = false;  // `Parameter::is_fresh` at the launch.
     bool is_aside = false;  // `.grad` was cleared, so that a late gradient does not touch `sent`.
     bool is_accumulating = false;
     bool lives_in_slot = false;

@@ -2,6 +2,7 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/stack.h>
 #include <ATen/record_function.h>
+#include <torch/csrc/autograd/variable.h>
 
 #include <map>
 
@@ -17,15 +18,19 @@ class Delivery {
  public:
   explicit Delivery(const at::Tensor& flat) : flat_(flat) {}
 
-  // Returns the tensor that will hold the mean: `own`, if nothing else can see it change.
-  at::Tensor add(const Parameter& parameter, const at::Tensor& own, int64_t offset) {
-    const Signature& signature = parameter.signature;
+  // Returns the tensor that will hold the mean: `own`, unless autograd has made that one (it
+  // `is_fresh`) and shares its memory with other tensors.
+  at::Tensor add(const Signature& signature, const at::Tensor& own, bool is_fresh, int64_t offset) {
     const bool can_overwrite =
         own.defined() && own.has_storage() && !own.requires_grad() &&
-        (!parameter.is_fresh || !has_own_memory(own) || own.storage().use_count() == 1);
+        (!is_fresh || !has_own_memory(own) || own.storage().use_count() == 1);
     const at::Tensor target = can_overwrite && signature.is_plain(own) ? own : signature.empty();
     if (can_overwrite) Streams::protect(own);  // It was allocated on the stream that made it.
     if (can_overwrite && !target.is_same(own)) copies_back_.emplace_back(target, own);
+    // After `create_graph=True` the mean has this rank's derivative, which a later round averages.
+    if (own.defined() && own.grad_fn()) {
+      torch::autograd::impl::set_gradient_edge(target, torch::autograd::impl::gradient_edge(own));
+    }
     dtype_ = signature.real_dtype();
     spans_.push_back({static_cast<const char*>(flat_.const_data_ptr()) + offset * flat_.itemsize(),
                       target.data_ptr(), signature.real_count});
@@ -43,6 +48,13 @@ class Delivery {
   std::vector<Span> spans_;
   std::vector<std::pair<at::Tensor, at::Tensor>> copies_back_;
 };
+
+// In place, unless a part has a graph, which the sum must keep.
+at::Tensor add_parts(const at::Tensor& first, const at::Tensor& second) {
+  if (!first.grad_fn() && !second.grad_fn()) return first.add_(second);
+  const at::AutoGradMode with_graph(true);
+  return first.add(second);
+}
 
 }  // namespace
 
@@ -149,7 +161,8 @@ void TensorMover::publish_bucket(int bucket, const Bits& sent) {
     } else if (!entry.sent.defined() && can_live_in_slot(parameter, {})) {
       parameter.grad() = buffer.lease(slot, parameter.signature);
     } else {
-      parameter.grad() = delivery.add(parameter, entry.sent, slot.offset);
+      parameter.grad() =
+          delivery.add(parameter.signature, entry.sent, entry.is_sent_fresh, slot.offset);
     }
     // The repair asks this about the late part.
     if (!entry.rest.defined()) parameter.is_fresh = false;
@@ -160,10 +173,11 @@ void TensorMover::publish_bucket(int bucket, const Bits& sent) {
 
 void TensorMover::check_can_receive(const Parameter& parameter) const {
   if (parameter.is_agreed || has_joined_) return;
-  throw Fault(Fault::kLost, c10::str("parameter '", parameter.name, "' was cast or moved on ",
-                                     connection_.ranks.my_name(),
-                                     " alone, and other ranks train it. Make the same change on "
-                                     "every rank"));
+  throw Fault(Fault::kLost,
+              c10::str("parameter '", parameter.name, "' was resized, cast or moved on ",
+                       connection_.ranks.my_name(),
+                       " alone, and other ranks train it. Make the same change on "
+                       "every rank"));
 }
 
 std::vector<Item> TensorMover::agree_on_new_parameters() {
@@ -222,8 +236,10 @@ void TensorMover::repair_dense(const std::vector<int>& indices, double scale) {
   std::vector<at::Tensor> means;
   int64_t offset = 0;
   for (int index : indices) {
-    means.push_back(delivery.add(registry_[index], entries_[index].rest, offset));
-    offset += registry_[index].signature.real_count;
+    const Parameter& parameter = registry_[index];
+    means.push_back(
+        delivery.add(parameter.signature, entries_[index].rest, parameter.is_fresh, offset));
+    offset += parameter.signature.real_count;
   }
   delivery.run();
   for (size_t at = 0; at < indices.size(); ++at) {
@@ -231,10 +247,12 @@ void TensorMover::repair_dense(const std::vector<int>& indices, double scale) {
     Entry& entry = entries_[indices[at]];
     // The mean is linear: the mean of the first parts plus the mean of the late parts.
     // The sum goes into the tensor that was `.grad` first, which the user may hold.
-    if (entry.is_published && entry.sent.defined()) {
-      parameter.grad().add_(means[at]);
+    if (!entry.is_published) {
+      parameter.grad() = means[at];
+    } else if (entry.sent.defined()) {
+      parameter.grad() = add_parts(parameter.grad(), means[at]);
     } else {
-      parameter.grad() = entry.is_published ? means[at].add_(parameter.grad()) : means[at];
+      parameter.grad() = add_parts(means[at], parameter.grad());
     }
     parameter.is_fresh = false;
     entry.rest.reset();

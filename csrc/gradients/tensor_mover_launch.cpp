@@ -83,6 +83,8 @@ bool TensorMover::can_live_in_slot(const Parameter& parameter, const at::Tensor&
       registry_.wire_dtype(signature) != signature.real_dtype()) {
     return false;
   }
+  if (gradient.defined() && gradient.grad_fn())
+    return false;  // Its graph has to outlast the round.
   if (!gradient.defined() || gradient.requires_grad() || !gradient.has_storage()) return true;
   if (!has_own_memory(gradient) || is_aliased_by_user(parameter, gradient)) return false;
   // One with other strides would be replaced by a new tensor, and the user may hold the old one.
@@ -188,6 +190,7 @@ void TensorMover::launch(int bucket, const Plan& plan, int divisor) {
     Entry& entry = entries_[write.index];
     entry.sent = registry_[write.index].grad();
     entry.lives_in_slot = packing.buffer.holds(layout().slot(write.index), entry.sent);
+    entry.is_sent_fresh = registry_[write.index].is_fresh;
     entry.sent_storage = Entry::storage_of(entry.sent);
     if (entry.lives_in_slot || !is_part_of_flat_buffer(registry_[write.index], entry.sent)) {
       entry.sent_version = entry.sent._version();

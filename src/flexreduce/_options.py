@@ -119,8 +119,10 @@ def refuse_unsupported(arguments: Mapping[str, Any]) -> None:
 
 
 def refuse_optimizer_in_backward(module: nn.Module) -> None:
+    # TorchRec's sharded tables have such an optimizer, and are among the ignored parameters.
+    ignored = set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
     for name, parameter in module.named_parameters():
-        if hasattr(parameter, "_in_backward_optimizers"):
+        if hasattr(parameter, "_in_backward_optimizers") and name not in ignored:
             raise ValueError(
                 f"FlexDDP does not support _apply_optimizer_in_backward, which is set on {name!r}: "
                 "a gradient may arrive more than once, so step the optimizer after backward"

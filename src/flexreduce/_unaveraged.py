@@ -95,6 +95,7 @@ class UnaveragedWatch:
 
     def note_autograd_grad(self, sample: Sequence[torch.Tensor]) -> None:
         self.check_for_update()
+        self._warn_of_second_derivatives(sample[0])
         earlier = self._current()
         if earlier and earlier.source is not _Source.AUTOGRAD_GRAD:
             return
@@ -205,6 +206,21 @@ class UnaveragedWatch:
         elif suspicion.norms and not _is_capturing(suspicion.norms[0]):
             self._compared = suspicion
             self._core.set_digest(str([norm.item() for norm in suspicion.norms]))
+
+    def _warn_of_second_derivatives(self, parameter: torch.Tensor) -> None:
+        """An optimizer such as AdaHessian applies them inside its step, where nothing shows it."""
+        gradient = parameter.grad
+        if self._has_warned or gradient is None or gradient.grad_fn is None:
+            return
+        self._has_warned = True
+        warnings.warn(
+            f"flexreduce: {self._core.rank_name} called autograd.grad after a backward with "
+            f"create_graph=True. The .grad of {self._name_of(parameter)!r} is the mean, but its "
+            "derivatives are this rank's own. Average them with all_reduce before an optimizer "
+            "uses them, or the replicas will drift.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
 
     def _error(self, suspicion: _Suspicion, action: str, outcome: str) -> SyncError:
         name = self._name_of(suspicion.snapshots[0].parameter)

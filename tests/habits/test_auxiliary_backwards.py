@@ -13,6 +13,8 @@ from combinations.steps import (
     bare,
     batch,
     fail,
+    in_backward,
+    inserted,
     is_wrapper,
     no_sync,
     require_exact,
@@ -192,3 +194,40 @@ def test_nothing_is_awaited_after_a_failed_round(rank):
     if rank.index == 1:
         probe(model, batch(1))
     train(rank, model, one_probe)
+
+
+def sum_of_squared_gradients(module):
+    return sum(parameter.grad.square().sum() for parameter in module.parameters())
+
+
+@pytest.mark.filterwarnings("ignore:Using backward")
+@pytest.mark.parametrize("is_late", [False, True])
+def test_a_penalty_on_the_mean_gradient_has_the_exact_derivative(is_late, transport):
+    def first_backward(model, index):
+        def add_more(grad):
+            if torch.is_grad_enabled():  # The penalty's backward comes by here too.
+                bare(model).layers[5](grad.detach()).square().sum().backward(create_graph=True)
+
+        path = inserted(in_backward(add_more), 1) if is_late else range(6)
+        model(batch(index), path).square().sum().backward(create_graph=True)
+
+    def body(rank):
+        model = rank.wrap(Stack())
+        twin = copy.deepcopy(model.module)
+        for index in range(rank.world):
+            first_backward(twin, index)
+        penalty = sum_of_squared_gradients(twin) / rank.world**2
+        expected = torch.autograd.grad(penalty, list(twin.parameters()))
+        for _ in range(3):
+            model.zero_grad()
+            first_backward(model, rank.index)
+            penalty = sum_of_squared_gradients(model)
+            model.zero_grad()
+            penalty.backward()
+            torch.testing.assert_close(tuple(p.grad for p in model.parameters()), expected)
+        first_backward(model, rank.index)
+        with our_warnings() as texts:
+            torch.autograd.grad(sum_of_squared_gradients(model), list(model.parameters()))
+        assert len(texts) == 1 and "derivatives are this rank's own" in texts[0]
+
+    run_scenario(body)

@@ -7,6 +7,7 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.optim import _apply_optimizer_in_backward
 
 from combinations.steps import (
     LAYERS,
@@ -164,3 +165,15 @@ def test_a_python_group_needs_no_default_group_and_no_store(transport):
             model.check_replicas()
 
     run_scenario(body)
+
+
+@scenario()
+def test_an_ignored_parameter_may_have_an_optimizer_in_backward(rank):
+    module = Stack()
+    module._ddp_params_and_buffers_to_ignore = ["layers.0.bias"]
+    table = module.layers[0].bias
+    _apply_optimizer_in_backward(torch.optim.SGD, [table], {"lr": 0.1})
+    before = table.tolist()
+    model = rank.wrap(module)
+    plain(model, rank.index)
+    assert table.tolist() != before and model.stats().rounds == 1

@@ -127,7 +127,7 @@ def test_a_table_that_grows_on_one_rank_is_named(rank):
     model.zero_grad()
     if rank.index == 1:
         model.module.table.weight.data = torch.ones(9, WIDTH)
-    with pytest.raises(SyncError, match=r"'table\.weight' is float64 \[6, 8\] on rank 0"):
+    with pytest.raises(SyncError, match=r"'table\.weight' is float64 \[6, 8\] on cpu on rank 0"):
         tied(model, rank.index)
 
 

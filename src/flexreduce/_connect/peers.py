@@ -22,13 +22,16 @@ class Peers:
         self.rank, self.size = group.rank(), group.size()
 
     def gather(self, mine: Any) -> list[Any]:
-        """Every rank's small JSON value. Unlike all_gather_object, this uses the model's device."""
+        """Every rank's small JSON value, by way of the model's device.
+
+        It is an all-reduce, since a group that is written in Python may have no other collective.
+        """
         record = bytearray(json.dumps(mine).encode().ljust(_RECORD_BYTES))
         assert len(record) == _RECORD_BYTES
-        sent = torch.frombuffer(record, dtype=torch.uint8).to(self.home)
-        received = sent.new_empty(self.size, _RECORD_BYTES)
-        dist.all_gather(list(received.unbind()), sent, group=self.group)
-        return [json.loads(bytes(row)) for row in received.tolist()]
+        records = torch.zeros(self.size, _RECORD_BYTES, dtype=torch.uint8, device=self.home)
+        records[self.rank] = torch.frombuffer(record, dtype=torch.uint8)
+        dist.all_reduce(records, group=self.group)
+        return [json.loads(bytes(row)) for row in records.tolist()]
 
     def first_problem(self, mine: str | None) -> str | None:
         """The problem of the lowest rank that has one."""
