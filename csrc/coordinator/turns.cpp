@@ -11,7 +11,7 @@ constexpr double kSecondsToWaitAtOpen = 2;
 
 struct Turn {
   TurnDecision decision;
-  Bits joined_ranks;
+  TurnRequest merged;
 };
 
 bool is_connected(const std::shared_ptr<Wrapper>& wrapper) { return wrapper->reducer.number() > 0; }
@@ -62,13 +62,13 @@ Turn take_turn(const Wrappers& own, const TurnRequest& request) {
     Channel& channel = first.connection->channel();
     if (!channel.is_running()) channel.start(Topic::kTurn, request.encode());
     const TurnRequest merged = TurnRequest::decode(channel.finish());
-    turn = {decide(merged), merged.joined_ranks};
+    turn = {decide(merged), merged};
     if (turn.decision.step == TurnDecision::kConnectCopy) {
       const auto mismatch = copy_of(turn.decision.wrapper, own)->callbacks->connect_wrapper();
       if (mismatch) throw Fault(Fault::kRefused, *mismatch);
     } else if (turn.decision.step == TurnDecision::kBroadcastBuffers) {
       const auto wrapper = with_number(first.all_on_group(), turn.decision.wrapper);
-      wrapper->broadcast_buffers(source_of_buffers(*wrapper, turn.joined_ranks), merged);
+      wrapper->broadcast_buffers(source_of_buffers(*wrapper, merged.joined_ranks), merged);
     }
   });
   return turn;
@@ -80,6 +80,10 @@ TurnRequest request_for_rounds(const Wrappers& ready) {
   for (const auto& wrapper : ready) {
     if (is_connected(wrapper)) {
       request.rounds.set(wrapper->reducer.number());
+      const Round* const round = wrapper->reducer.round();
+      if (round && round->kind() == RoundKind::kAuxiliary) {
+        request.auxiliary_rounds.set(wrapper->reducer.number());
+      }
     } else {
       request.copies.set(wrapper->origin);
     }
@@ -141,13 +145,13 @@ std::shared_ptr<Wrapper> start_next_round(const Wrappers& open,
       return wrapper;
     }
     const TurnRequest request = request_for_rounds(open);
-    const auto [decision, joined_ranks] = take_turn(open, request);
+    const auto [decision, merged] = take_turn(open, request);
     if (decision.step == TurnDecision::kConflict) {
       throw explain_conflict(*open.front(), request, decision.wrapper, failure);
     }
     if (decision.step != TurnDecision::kRound) continue;
     const auto wrapper = with_number(open, decision.wrapper);
-    wrapper->start_round_at_close(joined_ranks);
+    wrapper->start_round_at_close(merged);
     return wrapper;
   }
 }
@@ -175,10 +179,10 @@ void start_first_round(const Wrappers& open, Urgency urgency) {
     TurnRequest request = request_for_rounds(connected);
     request.may_open_more_rounds = true;
     if (urgency == Urgency::kMayPutOff && !ask_with_patience(first, request)) return;
-    const auto [decision, joined_ranks] = take_turn(connected, request);
+    const auto [decision, merged] = take_turn(connected, request);
     if (decision.step == TurnDecision::kAskAgain) return;
     if (decision.step != TurnDecision::kRound) continue;
-    return with_number(connected, decision.wrapper)->start_round_at_open(joined_ranks);
+    return with_number(connected, decision.wrapper)->start_round_at_open(merged);
   }
 }
 
@@ -238,7 +242,7 @@ TurnDecision serve_active_ranks(const Wrappers& joinables) {
   TurnRequest request;
   request.not_ready = request_for_rounds(joinables).not_ready;
   request.joined_ranks.set(joinables.front()->connection->ranks.rank);
-  const auto [decision, joined_ranks] = take_turn(joinables, request);
+  const auto [decision, merged] = take_turn(joinables, request);
   if (decision.step == TurnDecision::kConflict) {
     explain_conflict(*joinables.front(), request, decision.wrapper, std::nullopt);
   }
@@ -247,7 +251,7 @@ TurnDecision serve_active_ranks(const Wrappers& joinables) {
   const auto wrapper = with_number(joinables, decision.wrapper);
   const auto discard = c10::make_scope_exit([&] { wrapper->reducer.discard_round(); });
   wrapper->open_round(RoundKind::kJoined, HoldReason::kNoBackward);
-  wrapper->start_round_at_close(joined_ranks);
+  wrapper->start_round_at_close(merged);
   try {
     wrapper->close_round(std::nullopt);
   } catch (const Fault& fault) {

@@ -205,27 +205,25 @@ void Wrapper::open_auxiliary_round() {
   reducer.replay_accumulations(local_accumulations_, holds_means ? unused_.used() : Bits());
 }
 
-void Wrapper::start_round_at_open(const Bits& joined_ranks) {
-  start_round(joined_ranks, hold_reason_);
+void Wrapper::start_round_at_open(const TurnRequest& merged) { start_round(merged, hold_reason_); }
+
+void Wrapper::start_round_at_close(const TurnRequest& merged) {
+  start_round(merged, allows_launching(hold_reason_) ? HoldReason::kOtherWrapper : hold_reason_);
 }
 
-void Wrapper::start_round_at_close(const Bits& joined_ranks) {
-  start_round(joined_ranks,
-              allows_launching(hold_reason_) ? HoldReason::kOtherWrapper : hold_reason_);
-}
-
-void Wrapper::start_round(const Bits& joined_ranks, HoldReason reason) {
+void Wrapper::start_round(const TurnRequest& merged, HoldReason reason) {
   int divisor = connection->ranks.size();
-  const int active_ranks = divisor - joined_ranks.count();
+  const int active_ranks = divisor - merged.joined_ranks.count();
   if (join_rules_) {
-    joined_ranks_ = joined_ranks;
+    joined_ranks_ = merged.joined_ranks;
     if (join_rules_->divides_by_active_ranks) divisor = active_ranks;
   }
   // A comm hook divides by the size of the group, whatever the divisor.
   const bool has_comm_hook = !reducer.transport().abilities().allows_repair;
   const int divided_by = has_comm_hook ? connection->ranks.size() : divisor;
   if (divided_by != active_ranks) {
-    scale_means_for_joined_ranks(static_cast<double>(divided_by) / active_ranks);
+    scale_means_for_joined_ranks(static_cast<double>(divided_by) / active_ranks,
+                                 merged.auxiliary_rounds[reducer.number()]);
   }
   reducer.start_round(divisor, reason);
 }
@@ -243,11 +241,10 @@ void Wrapper::note_shared_means() {
   }
 }
 
-void Wrapper::scale_means_for_joined_ranks(double factor) {
-  const RoundKind kind = reducer.round()->kind();
-  if (kind == RoundKind::kJoined) return;
-  if (kind == RoundKind::kAuxiliary)
-    return joined_means_.scale_earlier_parts(reducer.registry(), factor);
+// A rank that calls sync_gradients() in place of an auxiliary backward has the same means.
+void Wrapper::scale_means_for_joined_ranks(double factor, bool is_auxiliary) {
+  if (reducer.round()->kind() == RoundKind::kJoined) return;
+  if (is_auxiliary) return joined_means_.scale_earlier_parts(reducer.registry(), factor);
   const Wrappers wrappers = all_on_group();
   std::vector<const JoinedMeans*> others;
   for (const auto& other : wrappers) {

@@ -76,9 +76,10 @@ class Wrapper final : public Observer {
   // wrappers that it did go through, which answer for the parameters that they share with this one.
   bool is_auxiliary_backward(const Wrappers& others);
   void open_auxiliary_round();
-  // A round that does not start as it opens has to hold its buckets.
-  void start_round_at_open(const Bits& joined_ranks);
-  void start_round_at_close(const Bits& joined_ranks);
+  // A round that does not start as it opens has to hold its buckets. `merged` is the result of the
+  // turn that chose the round, or is empty if it needed none.
+  void start_round_at_open(const TurnRequest& merged);
+  void start_round_at_close(const TurnRequest& merged);
   void close_round(const std::optional<Fault>& failure);
   // Does what has to wait until all rounds of the backward have ended, since it may raise.
   void after_round();
@@ -117,9 +118,9 @@ class Wrapper final : public Observer {
   void track_parameters();
   void free_removed_parameters();
   void note_shared_means();
-  void scale_means_for_joined_ranks(double factor);
+  void scale_means_for_joined_ranks(double factor, bool is_auxiliary);
   void exchange_digests();
-  void start_round(const Bits& joined_ranks, HoldReason reason);
+  void start_round(const TurnRequest& merged, HoldReason reason);
 
   std::optional<JoinRules> join_rules_;
   Bits joined_ranks_;  // In the latest round of this `Join` block.

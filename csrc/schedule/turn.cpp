@@ -3,22 +3,23 @@
 namespace flexreduce {
 namespace {
 
-// Byte i of a message has one bit for each of these, which says whether i is in that set.
-constexpr Bits TurnRequest::* kSets[] = {&TurnRequest::copies,           &TurnRequest::buffers,
-                                         &TurnRequest::buffers_stay_due, &TurnRequest::no_rounds,
-                                         &TurnRequest::rounds,           &TurnRequest::not_ready,
-                                         &TurnRequest::joined_ranks};
-// The last bit of a byte is free, and in the first two bytes it holds a flag.
-static_assert(std::size(kSets) < 8);
-constexpr int kMayOpenMoreRounds = 7;
-constexpr int kMayHaveChangedBuffers = 15;
+// Word i of a message has one bit for each of these, which says whether i is in that set.
+constexpr Bits TurnRequest::* kSets[] = {
+    &TurnRequest::copies,    &TurnRequest::buffers,     &TurnRequest::buffers_stay_due,
+    &TurnRequest::no_rounds, &TurnRequest::rounds,      &TurnRequest::auxiliary_rounds,
+    &TurnRequest::not_ready, &TurnRequest::joined_ranks};
+constexpr size_t kWordBits = 16;
+// The first word has the flags too.
+constexpr size_t kMayOpenMoreRounds = std::size(kSets);
+constexpr size_t kMayHaveChangedBuffers = kMayOpenMoreRounds + 1;
+static_assert(kMayHaveChangedBuffers < kWordBits);
 
 }  // namespace
 
 Bytes TurnRequest::encode() const {
   Bits message;
   for (size_t set = 0; set < std::size(kSets); ++set) {
-    (this->*kSets[set]).for_each([&](int member) { message.set(8 * member + set); });
+    (this->*kSets[set]).for_each([&](int member) { message.set(kWordBits * member + set); });
   }
   if (may_open_more_rounds) message.set(kMayOpenMoreRounds);
   if (may_have_changed_buffers) message.set(kMayHaveChangedBuffers);
@@ -31,7 +32,7 @@ TurnRequest TurnRequest::decode(const Bytes& message) {
   request.may_open_more_rounds = bits[kMayOpenMoreRounds];
   request.may_have_changed_buffers = bits[kMayHaveChangedBuffers];
   bits.for_each([&](size_t bit) {
-    if (bit % 8 < std::size(kSets)) (request.*kSets[bit % 8]).set(bit / 8);
+    if (bit % kWordBits < std::size(kSets)) (request.*kSets[bit % kWordBits]).set(bit / kWordBits);
   });
   return request;
 }

@@ -19,6 +19,7 @@ struct TurnRequest {
   Bits buffers_stay_due;  // The forward that they are for trains nothing, so no round will follow.
   Bits no_rounds;         // Tell joined ranks that this wrapper's forward will have no round.
   Bits rounds;            // Run this wrapper's round.
+  Bits auxiliary_rounds;  // That round is an auxiliary backward's.
   Bits not_ready;         // This rank cannot run a round of this wrapper now.
   Bits joined_ranks;      // This rank has run out of inputs, and only serves the others.
   bool may_open_more_rounds = false;  // Its backward is still running.

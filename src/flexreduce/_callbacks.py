@@ -24,7 +24,7 @@ class _Reducer(Protocol):
     buffers: ModuleBuffers
     unaveraged: UnaveragedWatch
 
-    def follow_parameters(self) -> None: ...
+    def confirm_parameters(self) -> None: ...
     def connect_group(self) -> None: ...
     def connect(self) -> None: ...
     def describe_unused(self) -> str | None: ...
@@ -64,7 +64,7 @@ class Callbacks:
 
     @torch._disable_dynamo
     def confirm_parameters(self) -> None:
-        self._reducer.follow_parameters()
+        self._reducer.confirm_parameters()
 
     @torch._disable_dynamo
     def note_local_backward(self, sample: Sequence[torch.Tensor], has_layer_on_data: bool) -> None:

@@ -55,8 +55,9 @@ class Reducer:
         _engine.install()
         self._connection = connection = connection_of(group)
         self.rank = connection.ranks[group.rank()]  # In the whole job.
-        # The core follows a scan only once no backward depends on the parameters of the last one.
-        self.scan = self._followed_scan = self.scan_module()
+        # The module as it last was in a forward, as the core has it, and as a backward found it.
+        # They differ while `functional_call` has swapped its parameters.
+        self.scan = self._followed_scan = self._confirmed_scan = self.scan_module()
         self.origin = next(connection.origins) if origin is None else origin
         roll_call = RollCall(group, home, connection, options.stall_seconds)
         self._callbacks = Callbacks(self, roll_call, group)
@@ -142,7 +143,7 @@ class Reducer:
         if not self.scan.is_current():
             self.scan = self.scan_module()
 
-    def follow_parameters(self) -> None:
+    def _follow_parameters(self) -> None:
         self._update_scan()
         if self._followed_scan is not self.scan:
             self._followed_scan = self.scan
@@ -155,15 +156,17 @@ class Reducer:
             self.core.confirm_parameters_before_backward()
             # A checkpoint may be repeating a `functional_call`, while the round needs its hooks.
             if not is_in_backward():
-                self.follow_parameters()
+                self._follow_parameters()
         is_capturing = self._home.type == "cuda" and torch.cuda.is_current_stream_capturing()
         self.core.prepare_for_backward(is_capturing)
 
+    def confirm_parameters(self) -> None:
+        self._follow_parameters()
+        self._confirmed_scan = self.scan
+
     def is_frozen(self) -> bool:
-        if self.scan.has_trainable():
-            return False
-        self._update_scan()
-        return not self.scan.has_trainable()
+        """Whether the module's own parameters are, and not just some that are swapped in."""
+        return not self._confirmed_scan.has_trainable() and self._confirmed_scan.is_current()
 
     def end_forward(self, output: Any, is_sync_enabled: bool) -> bool:
         """Returns whether the forward is to have a round."""

@@ -130,12 +130,12 @@ def test_the_main_gradients_do_not_travel_twice(monkeypatch):
 
 
 @pytest.mark.parametrize("by_initial", [True, False])
-@pytest.mark.parametrize("step", [two_probes, accumulated_probe])
+@pytest.mark.parametrize("step", [two_probes, accumulated_probe, one_rank_skips_the_probe])
 def test_joined_ranks_shrink_no_gradient_twice(step, by_initial, transport):
     def body(rank):
         model = rank.wrap(Stack())
         with model.join(divide_by_initial_world_size=by_initial):
-            for active in uneven(rank, [4, 1, 3]):
+            for active in uneven(rank, [4, 3, 1]):
                 train(rank, model, step, active, rank.world if by_initial else len(active))
 
     run_scenario(body, world=3)

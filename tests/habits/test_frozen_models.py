@@ -66,6 +66,18 @@ def test_a_rank_may_leave_out_an_attack_that_begins_the_step(rank):
         train(rank, model, lambda model, at: model(attack(model, batch(at), at)).sum().backward())
 
 
+@scenario(world=3)
+def test_attacks_of_unequal_length_meet_the_models_own_collectives(rank):
+    def step(model, index, length):
+        path = inserted(in_backward(lambda _: dist.all_reduce(torch.ones(3))), 3)
+        model(attack(model, batch(index), length), path).square().sum().backward()
+
+    model = rank.wrap(Stack(buffers=True))
+    train(rank, model, lambda model, index: step(model, index, 1))
+    for _ in range(3):
+        train(rank, model, lambda model, index: step(model, index, index))
+
+
 @scenario()
 def test_an_attack_may_come_between_forward_and_backward(rank):
     def step(model, index):

@@ -27,6 +27,8 @@ from support.joinable import StepCounter
 from support.oracle import with_lazy_buckets
 from support.ranks import run_ranks
 
+EXPECTED_WARNINGS = ("could not connect", "are now averaged too", "the buffers 'cache'")
+
 
 class JobLost(Exception):
     pass
@@ -34,7 +36,7 @@ class JobLost(Exception):
 
 def build(job):
     torch.manual_seed(0)
-    stacks = [Stack(each in job.with_buffers) for each in range(job.wrappers)]
+    stacks = [Stack(each in job.with_buffers, job.has_caches) for each in range(job.wrappers)]
     freeze(stacks, job.frozen_at_first)
     return stacks
 
@@ -50,11 +52,24 @@ def gradients(models, step):
     return [None if p.grad is None else p.grad.numpy().copy() for p in parameters]
 
 
-def zero_grad(models, step, previous):
+def place_gradients(job, models):
+    """Returns the flat buffer, if the job has one."""
+    if not job.has_flat_gradients:
+        return None
+    parameters = [parameter for model in models for parameter in model.parameters()]
+    flat = torch.zeros(sum(parameter.numel() for parameter in parameters))
+    for parameter, part in zip(
+        parameters, flat.split([p.numel() for p in parameters]), strict=True
+    ):
+        parameter.grad = part.view_as(parameter)
+    return flat
+
+
+def zero_grad(job, models, step, previous):
     """Only a step that cannot raise leaves gradients that the replay knows."""
     keeps = step.keeps_gradients and previous is not None and previous.ending == "exact"
     for model in models:
-        model.zero_grad(set_to_none=not keeps)
+        model.zero_grad(set_to_none=not (keeps or job.has_flat_gradients))
 
 
 def replay(job):
@@ -63,17 +78,19 @@ def replay(job):
     for at, phase in enumerate(job.phases):
         for stacks in replicas:
             freeze(stacks, phase.frozen)
+            place_gradients(job, stacks)
         for number, step in enumerate(phase.steps):
             if not step.ending.startswith("exact"):
                 continue
             active = [replicas[rank] for rank in step.work]
             for stacks in active:
-                zero_grad(stacks, step, phase.steps[number - 1] if number else None)
-            programs = [Program(replicas[rank], step, rank, job.world).run() for rank in step.work]
+                zero_grad(job, stacks, step, phase.steps[number - 1] if number else None)
+            programs = [Program(job, replicas[rank], step, rank).run() for rank in step.work]
             divisor = len(active) if phase.join == "active" else job.world
-            for _ in zip(*programs, strict=True):
+            for new, *_ in zip(*programs, strict=True):
                 for wrapper in step.wrappers:
-                    average([stacks[wrapper] for stacks in active], divisor)
+                    own = [stacks[wrapper] for stacks in active]
+                    average(own if new == "all" else [each.probe for each in own], divisor)
                 expected.setdefault((at, number), []).append(gradients(active[0], step))
     return expected
 
@@ -94,26 +111,29 @@ def check_buffers(models):
     """After a plain step, the next forward must bring rank 0's."""
     for model in models:
         model(torch.randn(4, WIDTH, requires_grad=True) + dist.get_rank(), []).sum().backward()
-        theirs = [buffer.clone() for buffer in model.buffers()]
+        theirs = [buffer.clone() for buffer in model.module.norm.buffers()]
         for buffer in theirs:
             dist.broadcast(buffer, 0)
         with torch.no_grad():
             model.eval()(torch.ones(4, WIDTH), [])
-        assert all(map(torch.equal, model.train().buffers(), theirs))
+        assert all(map(torch.equal, model.train().module.norm.buffers(), theirs))
 
 
 def run_phase(job, phase, models, rank, results):
     counter = StepCounter() if phase.has_other_joinable else None
     joinables = [*models, counter] if counter else models
-    by_initial = phase.join == "initial"
+    by_initial, flat = phase.join == "initial", place_gradients(job, models)
     with Join(joinables, divide_by_initial_world_size=by_initial) if phase.join else nullcontext():
         for number, step in enumerate(phase.steps):
             if rank not in step.work:
                 break
-            zero_grad(models, step, phase.steps[number - 1] if number else None)
+            zero_grad(job, models, step, phase.steps[number - 1] if number else None)
             try:
-                rounds = Program(models, step, rank, job.world).run()
+                rounds = Program(job, models, step, rank).run()
                 results.append([gradients(models, step) for _ in rounds])
+                if flat is not None:
+                    parts = [p.grad.flatten() for model in models for p in model.parameters()]
+                    assert torch.equal(flat, torch.cat(parts)), "the flat buffer is stale"
                 if counter:
                     counter.step()
             except (SyncError, torch.OutOfMemoryError) as error:
@@ -141,7 +161,7 @@ def train(job, rank, world):
             results.append([])
             run_phase(job, phase, models, rank, results[-1])
         check_buffers(models)
-    assert all("could not connect" in text for text in warned), warned
+    assert all(any(words in text for words in EXPECTED_WARNINGS) for text in warned), warned
     return results, replay(job) if rank == 0 else None
 
 

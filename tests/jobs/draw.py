@@ -26,6 +26,9 @@ class Work:
     local_steps: int = 0  # Under `no_sync`, first.
     extra_forward: bool = False  # Under `no_grad`, between forward and backward.
     from_hook: bool = False  # The backward is started by a hook in another graph.
+    attacks: int = 0  # Forwards and backwards with every wrapper frozen, before all else.
+    swaps: bool = False  # Each loss has a `functional_call` with frozen copies of the parameters.
+    auxiliary: str | None = None  # Last, a backward of the "probes", or "by hand" in its place.
 
 
 @dataclass
@@ -58,6 +61,9 @@ class Job:
     uses_shared_memory: bool
     has_sockets: bool
     has_lazy_buckets: bool
+    has_flat_gradients: bool  # Every `.grad` is a view of one tensor.
+    has_caches: bool  # Modules with buffers have one more, which grows on some ranks.
+    flushes: bool  # `_delay_all_reduce()` stands in for `sync_gradients()`.
     options: dict
     frozen_at_first: list[tuple[int, int]]
     phases: list[Phase] = field(default_factory=list)
@@ -112,6 +118,21 @@ def _add_disagreements(dice, step, is_per_iteration):
             work.by_hand = order[-1:]
 
 
+def _add_habits(dice, job, step, collectives):
+    # Frozen forwards broadcast buffers, so all ranks or none must have one. A rank that is in a
+    # collective of the model's may be unable to serve a peer that has more of them.
+    fewest_attacks = 1 if job.with_buffers else 0
+    has_attacks = dice.random() < 0.15 and not (collectives and job.with_buffers)
+    for work in step.work.values():
+        work.attacks = dice.randint(fewest_attacks, 3) if has_attacks else 0
+        work.swaps = dice.random() < 0.08
+    has_full_backward = any(not work.by_hand for work in step.work.values())
+    if step.ending == "exact" and has_full_backward and dice.random() < 0.2:
+        for work in step.work.values():
+            work.auxiliary = "by hand" if dice.random() < 0.2 else "probes"
+        dice.choice(list(step.work.values())).auxiliary = "probes"
+
+
 def _add_failure(dice, job, step):
     candidates = [rank for rank, work in step.work.items() if not work.skips]
     if not candidates:
@@ -164,6 +185,8 @@ def _draw_step(dice, job, phase, active, steady_seed, collectives):
     is_risky = collectives or 0.1 <= chance < 0.25
     if step.ending == "exact" and is_risky and job.with_hook:
         step.ending = "exact or refused"
+    if not is_per_iteration:
+        _add_habits(dice, job, step, collectives)
     return step
 
 
@@ -202,6 +225,9 @@ def draw_job(seed):
         uses_shared_memory=dice.random() < 0.35,
         has_sockets=dice.random() < 0.9,
         has_lazy_buckets=dice.random() < 0.15,
+        has_flat_gradients=dice.random() < 0.15,
+        has_caches=dice.random() < 0.3,
+        flushes=dice.random() < 0.2,
         options={
             "bucket_cap_mb": dice.choice([0.0003, 0.001, 0.001, None]),
             "gradient_as_bucket_view": dice.random() < 0.85,

@@ -6,6 +6,7 @@ from functools import partial
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.func import functional_call
 
 from flexreduce import FlexDDP
 from jobs.draw import DEPTH
@@ -13,12 +14,16 @@ from support import cases
 
 
 class Stack(nn.Module):
-    def __init__(self, has_buffers):
+    def __init__(self, has_buffers, has_cache):
         super().__init__()
         self.norm = nn.BatchNorm1d(cases.WIDTH, affine=False) if has_buffers else nn.Identity()
         self.layers = nn.ModuleList(cases.block() for _ in range(DEPTH))
+        self.probe = cases.block()
+        self.has_cache = has_buffers and has_cache
 
     def forward(self, x, stages):
+        if self.has_cache and len(stages) > 3:
+            self.register_buffer("cache", torch.zeros(len(stages)), persistent=False)
         x = self.norm(x)
         for stage in stages:
             x = stage(self, x)
@@ -48,9 +53,9 @@ def _fail(_):
 
 
 class Program:
-    def __init__(self, models, step, rank, world):
+    def __init__(self, job, models, step, rank):
         self.models, self.step, self.work = models, step, step.work[rank]
-        self.rank, self.world = rank, world
+        self.rank, self.world, self.flushes = rank, job.world, job.flushes
         self.is_wrapped = isinstance(models[0], FlexDDP)
         self.dice = torch.Generator().manual_seed(step.seed + rank)
         self.collectives = 0
@@ -87,7 +92,37 @@ class Program:
                 self.models[each.wrapper], stages=[partial(self.run_stage, s) for s in stages]
             )
             x = cases.reentrant(model, x) if each.is_checkpointed and has_actions else model(x)
+        if self.work.swaps and has_actions:
+            x = x + self.swapped_forward(self.models[self.work.passes[0].wrapper], x)
         return x.tanh().square().sum()
+
+    def swapped_forward(self, model, x):
+        halves = {name: nn.Parameter(p / 2, False) for name, p in model.named_parameters()}
+        return functional_call(model, halves, (x, [partial(self.run_stage, (0, "direct"))]))
+
+    def attack(self):
+        trainable = [p for model in self.models for p in model.parameters() if p.requires_grad]
+        for parameter in trainable:
+            parameter.requires_grad_(False)
+        x = torch.randn(4, cases.WIDTH, generator=self.dice).requires_grad_()
+        for wrapper in self.step.wrappers:
+            x = self.models[wrapper](x, [partial(self.run_stage, (1, "direct"))])
+        x.sum().backward()
+        for parameter in trainable:
+            parameter.requires_grad_(True)
+
+    def sync_by_hand(self, wrappers):
+        for wrapper in wrappers if self.is_wrapped else ():
+            if self.flushes:
+                self.models[wrapper].reducer.prepare_for_backward([])
+                self.models[wrapper].reducer._delay_all_reduce()
+            else:
+                self.models[wrapper].sync_gradients()
+
+    def train_probes(self):
+        x = torch.randn(4, cases.WIDTH, generator=self.dice)
+        stacks = [getattr(model, "module", model) for model in self.models]
+        sum(stacks[wrapper].probe(x).square().sum() for wrapper in self.step.wrappers).backward()
 
     def backward(self, loss):
         if self.work.skips == "failed backward":
@@ -99,11 +134,15 @@ class Program:
             other.backward()
         elif self.work.skips is None:
             loss.backward(retain_graph=True)
-        for wrapper in self.work.by_hand if self.is_wrapped else ():
-            self.models[wrapper].sync_gradients()
+        self.sync_by_hand(self.work.by_hand)
 
     def run(self):
-        """Yields whenever the gradients of the step's wrappers are to be the mean."""
+        """Yields whenever the gradients of the step's wrappers are to be the mean.
+
+        The value says whose gradients are new: those of "all" parameters, or of the "probes".
+        """
+        for _ in range(self.work.attacks):
+            self.attack()
         for _ in range(self.work.local_steps):
             with ExitStack() as stack:
                 for model in self.models if self.is_wrapped else ():
@@ -116,4 +155,10 @@ class Program:
                 self.loss(has_actions=False)
         for loss in losses * (2 if self.step.backwards == "repeated" else 1):
             self.backward(loss)
-            yield
+            yield "all"
+        if self.work.auxiliary == "probes":
+            self.train_probes()
+        elif self.work.auxiliary == "by hand":
+            self.sync_by_hand(self.step.wrappers)
+        if self.work.auxiliary:
+            yield "probes"
