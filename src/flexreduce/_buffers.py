@@ -29,6 +29,9 @@ class ModuleBuffers:
         wrapper = self._wrapper
         return bool(wrapper.broadcast_buffers and wrapper.modules_buffers) and not self.has_hook()
 
+    def are_wanted_by_next_forward(self) -> bool:
+        return self.are_broadcast_between_rounds() and self._wrapper.require_forward_param_sync
+
     def match_by_position(self) -> None:
         """For the buffers that the constructor has checked, whose names may differ by rank."""
         names = self._wrapper.named_module_buffers

@@ -210,7 +210,7 @@ class Reducer:
 
     def prepare_for_backward(self, outputs: Iterable[torch.Tensor]) -> None:
         self.follow_module()
-        self.core.note_last_forward(self.buffers.are_broadcast_between_rounds())
+        self.core.note_last_forward(self.buffers.are_wanted_by_next_forward())
         self.core.arm_by_hand()
         self.unaveraged.note_armed_by_hand()
 

@@ -164,7 +164,7 @@ class FlexDDP(DistributedDataParallel):
             self.module, ignored, group, self.device, options, origin, self.find_unused_parameters
         )
         self.reducer.buffers = ModuleBuffers(self, self.reducer.core)
-        self.reducer.core.set_buffers_due(self._wants_buffers())
+        self.reducer.core.set_buffers_due(self.reducer.buffers.are_wanted_by_next_forward())
         self.reducer.core.set_sync_enabled(self.require_backward_grad_sync)
         self.logger = Logger(self.module, group)
 
@@ -228,14 +228,10 @@ class FlexDDP(DistributedDataParallel):
         self.require_forward_param_sync = (
             torch.is_grad_enabled() and self.require_backward_grad_sync
         )
-        self.reducer.core.note_last_forward(self._wants_buffers())
+        self.reducer.core.note_last_forward(self.reducer.buffers.are_wanted_by_next_forward())
         if block := self.reducer.join_block:
             block.after_forward(self, synchronises)
         return output
-
-    def _wants_buffers(self) -> bool:
-        is_broadcast = self.reducer.buffers.are_broadcast_between_rounds()
-        return is_broadcast and self.require_forward_param_sync
 
     def _buffers_stay_due(self) -> bool:
         """After a frozen forward, DDP's next one broadcasts, although no round came between."""

@@ -122,7 +122,8 @@ def _add_habits(dice, job, step, collectives):
     # Frozen forwards broadcast buffers, so all ranks or none must have one. A rank that is in a
     # collective of the model's may be unable to serve a peer that has more of them.
     fewest_attacks = 1 if job.with_buffers else 0
-    has_attacks = dice.random() < 0.15 and not (collectives and job.with_buffers)
+    is_plain = step.ending == "exact" and not collectives
+    has_attacks = dice.random() < 0.2 and (is_plain or not job.with_buffers)
     for work in step.work.values():
         work.attacks = dice.randint(fewest_attacks, 3) if has_attacks else 0
         work.swaps = dice.random() < 0.08
