@@ -3,6 +3,7 @@
 
 #include "coordinator/model_collectives.h"
 #include "coordinator/turns.h"
+#include "coordinator/unaveraged.h"
 #include "kernels/pack.h"
 #include "python/fingerprint.h"
 #include "python/python_callbacks.h"
@@ -99,12 +100,14 @@ Bytes exchange(Wrapper& wrapper, const Bytes& mine) {
   return merged;
 }
 
-void use_comm_hook(Wrapper& wrapper, py::object state, py::object hook,
-                   bool averages_beyond_group) {
+void use_comm_hook(Wrapper& wrapper, py::object state, py::object hook, bool is_lone_subgroup) {
   auto wrapped = std::make_unique<c10d::PythonCommHook>(std::move(state), std::move(hook));
   const Exclusive exclusive(wrapper);
   // DDP does not regroup under that flag, and torchft counts on it.
   const bool keeps_first_layout = wrapper.reducer.options().find_unused_parameters;
+  // A job whose data-parallel group happens to have one rank has neither of these habits.
+  const bool averages_beyond_group =
+      is_lone_subgroup && (keeps_first_layout || wrapper.reducer.group().is_written_in_python());
   wrapper.reducer.use_comm_hook(std::move(wrapped), {keeps_first_layout, averages_beyond_group});
 }
 
@@ -168,9 +171,6 @@ void bind_wrapper(py::module_& module) {
       .def_property_readonly("has_open_round",
                              [](const Wrapper& self) { return self.reducer.round() != nullptr; })
       .def_property_readonly("rounds_opened", &Wrapper::rounds_opened)
-      .def_property_readonly(
-          "elements_reduced_by_user",
-          [](const Wrapper& self) { return self.elements_reduced_by_user.load(); })
       .def("confirm_parameters_before_backward", &Wrapper::confirm_parameters_before_backward)
       .def("set_digest", locked(&Wrapper::set_digest))
       .def("finish_connecting", locked(&Wrapper::finish_connecting))
@@ -211,7 +211,7 @@ PYBIND11_MODULE(_C, module) {
   bind_connection(module);
   bind_join(module);
   bind_wrapper(module);
-  module.def("count_user_reductions", &count_user_reductions);
+  module.def("elements_reduced_by_user", &elements_reduced_by_user);
   module.def("fingerprint", &fingerprint);
   module.def("pack_kernels", &pack_kernels);
   module.def("raise_faults_as", &raise_faults_as);

@@ -138,8 +138,7 @@ void Reducer::expect(const std::vector<int>& ids) {
   open_->round.expect(std::move(indices));
 }
 
-void Reducer::replay_accumulations(const std::vector<int>& ids, Bits averaged) {
-  open_->mover.leave_out(std::move(averaged));
+void Reducer::replay_accumulations(const std::vector<int>& ids) {
   for (int id : ids) {
     if (const int index = registry_.all()[id].index; index >= 0)
       open_->round.end_accumulating(index);
@@ -158,6 +157,7 @@ void Reducer::before_accumulating(int id, bool has_user_hook) {
     if (has_user_hook && !is_capturing_) open_->mover.before_user_hook(parameter);
     open_->round.begin_accumulating(parameter.index);
   }
+  parameter.version_as_mean.reset();
   if (!parameter.grad().defined()) parameter.is_fresh = true;
 }
 

@@ -54,8 +54,9 @@ class Reducer final : private Connection::Client {
   // These pass a backward's events to the open round, and turn parameter ids into shared indices.
   void open_round(RoundKind kind);
   void expect(const std::vector<int>& ids);
-  // For a round that opens after its backward, which reached these. `averaged` are indices.
-  void replay_accumulations(const std::vector<int>& ids, Bits averaged);
+  // For a round that opens after its backward, which reached these.
+  void replay_accumulations(const std::vector<int>& ids);
+  void leave_out_means() { open_->mover.leave_out_means(); }
   void start_round(int divisor, HoldReason reason);
   void before_accumulating(int id, bool has_user_hook);
   void after_accumulating(int id);

@@ -170,17 +170,12 @@ void for_each_node(Visit&& visit) {
   if (current && !nodes.count(current.get())) visit(*current);
 }
 
-// Whether the current task's graph applies a layer to a batch, as a penalty on weights does not.
-inline bool has_layer_on_data() {
-  bool is_found = false;
-  for_each_node([&](const Node& node) {
-    if (is_found || is_accumulator(node) || is_custom_function(node)) return;
-    const std::string name = node.name();
-    is_found = name == "AddmmBackward0" || name == "ConvolutionBackward0" ||
-               name == "EmbeddingBackward0" ||
-               (name == "MmBackward0" && !node.next_edge(0).is_valid());
-  });
-  return is_found;
+// Whether the node is that of a common layer, applied to a batch.
+inline bool is_layer_on_data(const Node& node) {
+  if (is_accumulator(node) || is_custom_function(node)) return false;
+  const std::string name = node.name();
+  return name == "AddmmBackward0" || name == "ConvolutionBackward0" ||
+         name == "EmbeddingBackward0" || (name == "MmBackward0" && !node.next_edge(0).is_valid());
 }
 
 }  // namespace flexreduce

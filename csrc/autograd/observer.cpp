@@ -214,6 +214,17 @@ Involvement Observer::involvement_in_graph() {
   return is_in_graph ? involvement(through_output) : Involvement{};
 }
 
+BypassingGraph Observer::read_bypassing_graph() const {
+  const std::lock_guard lock(mutex_);
+  BypassingGraph graph{{}, false};
+  for_each_node([&](const Node& node) {
+    graph.has_layer_on_data = graph.has_layer_on_data || is_layer_on_data(node);
+    const c10::TensorImpl* const leaf = leaf_of(node);
+    if (leaf && ids_->count(leaf)) graph.ids.push_back(ids_->at(leaf));
+  });
+  return graph;
+}
+
 Involvement Observer::involvement(Forward::Sync through_output) {
   if (armed_for_) return {armed_for_};
   if (!is_sync_enabled_) return {std::nullopt, true};

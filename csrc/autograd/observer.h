@@ -20,6 +20,12 @@ struct Involvement {
   bool is_no_sync = false;  // There is no round, and the user has asked for none.
 };
 
+// What the graph of a backward outside the wrapper shows.
+struct BypassingGraph {
+  std::vector<int> ids;
+  bool has_layer_on_data;  // A penalty on the weights has none.
+};
+
 // Its methods may be called from any thread, without the GIL. It holds no lock while it calls the
 // virtual ones, except `refuse_moved`, which only throws.
 class Observer : public std::enable_shared_from_this<Observer> {
@@ -50,6 +56,7 @@ class Observer : public std::enable_shared_from_this<Observer> {
   Involvement involvement_at_hook(const Forward* output_of);
   // For a task that may never reach one.
   Involvement involvement_in_graph();
+  BypassingGraph read_bypassing_graph() const;
 
   // The round has opened in the current task. Hooks the accumulators that its graph has and the
   // parameters no longer do, and returns the ids that `mark_ready` will be called with.

@@ -3,6 +3,8 @@
 #include <c10/util/ScopeExit.h>
 #include <torch/csrc/autograd/engine.h>
 
+#include "coordinator/unaveraged.h"
+
 namespace flexreduce {
 namespace {
 
@@ -195,8 +197,8 @@ void Backward::on_hook(const std::shared_ptr<Wrapper>& wrapper, const Forward* o
     open_round_if_involved(wrapper, wrapper->involvement_at_hook(output_of), false);
   }
   Participant& own = participant(wrapper);
-  if (own.part == Participant::kBypassed && !output_of && !own.has_layer_on_data) {
-    own.has_layer_on_data = has_layer_on_data();
+  if (own.part == Participant::kBypassed && !output_of && !own.graph) {
+    own.graph = wrapper->read_bypassing_graph();
   }
   const CallInfo* const call = CallInfo::current();
   if (call && call->calling_node) wrapper->note_reentry(*call->calling_node);
@@ -237,7 +239,7 @@ void Backward::note_error(const std::exception_ptr& error) {
 // In order of construction, but for a group that has begun to launch, which comes first.
 std::vector<Wrappers> Backward::rounds_by_group() const {
   std::vector<Wrappers> groups;
-  for (const auto& [wrapper, part, has_layer_on_data] : participants_) {
+  for (const auto& [wrapper, part, graph] : participants_) {
     if (part != Participant::kRound) continue;
     auto group = groups.begin();
     while (group != groups.end() && group->front()->connection != wrapper->connection) ++group;
@@ -278,9 +280,9 @@ std::exception_ptr Backward::open_auxiliary_rounds() {
     if (each.part != Participant::kBypassed) involved.push_back(each.wrapper);
   }
   for (Participant& each : participants_) {
-    if (each.part != Participant::kBypassed) continue;
+    if (each.part != Participant::kBypassed || !each.graph) continue;
     const std::lock_guard lock(each.wrapper->connection->mutex);
-    if (!each.wrapper->is_auxiliary_backward(involved)) continue;
+    if (!each.wrapper->is_auxiliary_backward(each.graph->ids, involved)) continue;
     try {
       each.wrapper->open_auxiliary_round();
     } catch (...) {
@@ -310,12 +312,12 @@ void Backward::end(bool has_failed) {
   if (has_failed) return;  // The backward's own exception is on its way to the user.
   if (refusal || error) std::rethrow_exception(refusal ? refusal : error);
   for (size_t at = 0; at < participants.size(); ++at) {
-    const auto& [wrapper, part, has_layer_on_data] = participants[at];
+    const auto& [wrapper, part, graph] = participants[at];
     const std::lock_guard connection_lock(wrapper->connection->mutex);
     if (part == Participant::kRound) wrapper->after_round();
     // A round that is open now belongs to another thread's backward, and has these gradients too.
-    if (part == Participant::kBypassed && !wrapper->reducer.round()) {
-      wrapper->report_local_backward(local_ids[at], has_layer_on_data.value_or(false));
+    if (part == Participant::kBypassed && graph && !wrapper->reducer.round()) {
+      report_local_backward(*wrapper, local_ids[at], graph->has_layer_on_data);
     }
   }
 }

@@ -56,7 +56,7 @@ class Backward : public std::enable_shared_from_this<Backward> {
 
     std::shared_ptr<Wrapper> wrapper;
     Part part = kBypassed;
-    std::optional<bool> has_layer_on_data;  // Known once a bypassed parameter is reached.
+    std::optional<BypassingGraph> graph;  // Read when the backward first reaches a parameter.
   };
 
   bool watch_current_task();

@@ -17,16 +17,6 @@ struct WrapperList {
   std::atomic<uint64_t> next_serial = 0;
 };
 
-// A few of these, evenly spread, so that Python's work does not grow with the model.
-std::vector<at::Tensor> sample_of(const std::vector<at::Tensor>& parameters) {
-  constexpr size_t kSampleSize = 8;
-  const size_t count = std::min(kSampleSize, parameters.size());
-  std::vector<at::Tensor> sample;
-  for (size_t at = 0; at < count; ++at)
-    sample.push_back(parameters[at * parameters.size() / count]);
-  return sample;
-}
-
 }  // namespace
 
 Wrapper::Wrapper(Setup setup, std::shared_ptr<Connection> shared, std::unique_ptr<Callbacks> own)
@@ -130,7 +120,7 @@ void Wrapper::begin_forward() {
 void Wrapper::end_forward(ForwardKind kind, const std::vector<at::Tensor>& outputs) {
   end_recording_forward(kind, outputs);
   if (kind == ForwardKind::kSynchronising) unused_.note_synchronising_forward();
-  if (kind == ForwardKind::kNoSync) unused_.stop_waiting();
+  if (kind == ForwardKind::kNoSync) unused_.note_no_sync_forward();
 }
 
 void Wrapper::arm_by_hand() {
@@ -170,6 +160,10 @@ void Wrapper::open_round(RoundKind kind, HoldReason reason) {
                     " cannot follow: it has joined, and the Join has a joinable that is not a "
                     "FlexDDP. Run a forward for each backward, or add the losses");
   }
+  // A round by hand may stand in for an auxiliary one, which only its close will show.
+  const bool may_be_auxiliary = kind == RoundKind::kAuxiliary || kind == RoundKind::kByHand;
+  earlier_means_ =
+      may_be_auxiliary && has_comm_hook() ? EarlierMeans(reducer.registry()) : EarlierMeans();
   reducer.open_round(kind);
   ++rounds_opened_;
   hold_reason_ = reason;
@@ -185,10 +179,11 @@ void Wrapper::open_round_in_backward(RoundKind kind, bool is_outermost_task) {
   if (expected.has_new_function) hold_reason_ = HoldReason::kNewFunction;
 }
 
-bool Wrapper::is_auxiliary_backward(const Wrappers& others) {
+bool Wrapper::is_auxiliary_backward(std::vector<int> ids, const Wrappers& others) {
   if (reducer.round() || reducer.options().find_unused_parameters) return false;
+  ids.insert(ids.end(), local_accumulations_.begin(), local_accumulations_.end());
   bool reaches_any = false;
-  for (int id : local_accumulations_) {
+  for (int id : ids) {
     const Parameter& parameter = reducer.registry().all()[id];
     const auto has_it = [&](const auto& other) { return other->tracks(parameter.tensor); };
     if (std::any_of(others.begin(), others.end(), has_it)) continue;
@@ -200,9 +195,9 @@ bool Wrapper::is_auxiliary_backward(const Wrappers& others) {
 
 void Wrapper::open_auxiliary_round() {
   open_round(RoundKind::kAuxiliary, HoldReason::kAuxiliaryBackward);
+  reducer.replay_accumulations(local_accumulations_);
   // Inside `Join` the means are scaled for the round, so they have to take part in it.
-  const bool holds_means = !has_local_gradients_ && !join_rules_;
-  reducer.replay_accumulations(local_accumulations_, holds_means ? unused_.used() : Bits());
+  if (!join_rules_) reducer.leave_out_means();
 }
 
 void Wrapper::start_round_at_open(const TurnRequest& merged) { start_round(merged, hold_reason_); }
@@ -219,8 +214,7 @@ void Wrapper::start_round(const TurnRequest& merged, HoldReason reason) {
     if (join_rules_->divides_by_active_ranks) divisor = active_ranks;
   }
   // A comm hook divides by the size of the group, whatever the divisor.
-  const bool has_comm_hook = !reducer.transport().abilities().allows_repair;
-  const int divided_by = has_comm_hook ? connection->ranks.size() : divisor;
+  const int divided_by = has_comm_hook() ? connection->ranks.size() : divisor;
   if (divided_by != active_ranks) {
     scale_means_for_joined_ranks(static_cast<double>(divided_by) / active_ranks,
                                  merged.auxiliary_rounds[reducer.number()]);
@@ -241,9 +235,9 @@ void Wrapper::note_shared_means() {
   }
 }
 
-// A rank that calls sync_gradients() in place of an auxiliary backward has the same means.
 void Wrapper::scale_means_for_joined_ranks(double factor, bool is_auxiliary) {
   if (reducer.round()->kind() == RoundKind::kJoined) return;
+  // A rank that calls sync_gradients() in place of an auxiliary backward holds the same means.
   if (is_auxiliary) return joined_means_.scale_earlier_parts(reducer.registry(), factor);
   const Wrappers wrappers = all_on_group();
   std::vector<const JoinedMeans*> others;
@@ -261,10 +255,13 @@ void Wrapper::close_round(const std::optional<Fault>& failure) {
   mine.set_if(Summary::kHasDigest, !digest_.empty());
   unused_.add_flags(mine, kind);
   UnusedParameters unused = std::exchange(unused_, {});  // After an error nothing is awaited.
+  const EarlierMeans earlier_means = std::exchange(earlier_means_, {});
   const Summary merged = reducer.close_round(mine.flags, failure);
+  if (merged.has(Summary::kAuxiliary) && has_comm_hook()) {
+    reducer.communicate([&] { earlier_means.restore(reducer.registry(), connection->channel()); });
+  }
   unused.learn(merged);
   unused_ = unused;
-  has_local_gradients_ = false;
   if (merged.has(Summary::kHasDigest)) exchange_digests();
   note_shared_means();
   are_buffers_due_ = !merged.has(Summary::kKeepBuffers);
@@ -288,35 +285,14 @@ void Wrapper::after_round() {
 }
 
 std::vector<int> Wrapper::end_backward(bool has_had_round) {
-  if (!has_had_round && !local_accumulations_.empty()) has_local_gradients_ = true;
+  if (!has_had_round && !local_accumulations_.empty()) unused_.note_local_backward();
   joined_means_.forget_copies();
   for (int id : local_accumulations_) reducer.registry().all()[id].note_if_gradient_is_unshared();
   return std::exchange(local_accumulations_, {});
 }
 
-void Wrapper::report_local_backward(const std::vector<int>& ids, bool has_layer_on_data) {
-  if (connection->ranks.size() == 1) return;
-  const Wrappers wrappers = all();
-  std::vector<at::Tensor> parameters;
-  for (int id : std::set(ids.begin(), ids.end())) {
-    const at::Tensor& parameter = reducer.registry().all()[id].tensor;
-    const auto is_other_owner = [&](const auto& other) {
-      return other.get() != this && other->tracks(parameter);
-    };
-    if (std::none_of(wrappers.begin(), wrappers.end(), is_other_owner)) {
-      parameters.push_back(parameter);
-    }
-  }
-  if (!parameters.empty()) callbacks->note_local_backward(sample_of(parameters), has_layer_on_data);
-}
-
-void Wrapper::before_call_of_engine(const std::vector<at::Tensor>& differentiated) {
+void Wrapper::confirm_parameters() {
   if (has_unconfirmed_parameters_.exchange(false)) callbacks->confirm_parameters();
-  if (current_task() != kNoTask || !is_sync_enabled() || connection->ranks.size() == 1) return;
-  std::vector<at::Tensor> parameters;
-  std::copy_if(differentiated.begin(), differentiated.end(), std::back_inserter(parameters),
-               [this](const at::Tensor& tensor) { return tracks(tensor); });
-  if (!parameters.empty()) callbacks->note_autograd_grad(sample_of(parameters));
 }
 
 void Wrapper::reached(const Forward* output_of) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "autograd/observer.h"
+#include "coordinator/earlier_means.h"
 #include "coordinator/joined_means.h"
 #include "reducer.h"
 #include "schedule/turn.h"
@@ -49,6 +50,7 @@ class Wrapper final : public Observer {
   void update_parameters(const NamedTensors& parameters);
   // The parameters may have been swapped for one forward only, as `functional_call` does.
   void confirm_parameters_before_backward() { has_unconfirmed_parameters_ = true; }
+  void confirm_parameters();  // It is called without the connection's mutex.
   void begin_forward();
   void end_forward(ForwardKind kind, const std::vector<at::Tensor>& outputs);
   void arm_by_hand();
@@ -74,7 +76,8 @@ class Wrapper final : public Observer {
   void open_round_in_backward(RoundKind kind, bool is_outermost_task);
   // At the end of a backward that has had no round and is not under `no_sync`. `others` are the
   // wrappers that it did go through, which answer for the parameters that they share with this one.
-  bool is_auxiliary_backward(const Wrappers& others);
+  // `ids` are those in its graph, which a backward that failed may not all have reached.
+  bool is_auxiliary_backward(std::vector<int> ids, const Wrappers& others);
   void open_auxiliary_round();
   // A round that does not start as it opens has to hold its buckets. `merged` is the result of the
   // turn that chose the round, or is empty if it needed none.
@@ -86,15 +89,9 @@ class Wrapper final : public Observer {
   // Returns the ids that the backward reached outside a round.
   std::vector<int> end_backward(bool has_had_round);
 
-  // `differentiated` are the inputs of autograd.grad. It is called without the connection's mutex.
-  void before_call_of_engine(const std::vector<at::Tensor>& differentiated);
-
-  // These serve `_unaveraged.py`, which looks for gradients that are applied without a round.
-  void report_local_backward(const std::vector<int>& ids, bool has_layer_on_data);
-  // The next round compares it with the other ranks'.
+  // For `_unaveraged.py`. The next round compares the digest with the other ranks'.
   void set_digest(std::string digest) { digest_ = std::move(digest); }
   int64_t rounds_opened() const { return rounds_opened_; }
-  std::atomic<int64_t> elements_reduced_by_user = 0;
 
   const uint64_t serial;  // In the order of construction, on this rank alone.
   const int world_size;
@@ -115,6 +112,7 @@ class Wrapper final : public Observer {
   void refuse_moved(int id, const std::string& was) override;
 
   bool has_other_wrappers() const;
+  bool has_comm_hook() const { return !reducer.transport().abilities().allows_repair; }
   void track_parameters();
   void free_removed_parameters();
   void note_shared_means();
@@ -125,9 +123,9 @@ class Wrapper final : public Observer {
   std::optional<JoinRules> join_rules_;
   Bits joined_ranks_;  // In the latest round of this `Join` block.
   JoinedMeans joined_means_;
+  EarlierMeans earlier_means_;  // For the open round.
   UnusedParameters unused_;
   std::vector<int> local_accumulations_;  // Of the running backward.
-  bool has_local_gradients_ = false;      // A backward since the last round has had none.
   int64_t rounds_opened_ = 0;
   std::string digest_;
   std::vector<std::string> exchanged_digests_;

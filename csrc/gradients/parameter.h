@@ -2,6 +2,7 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -58,6 +59,7 @@ struct Parameter {
   bool is_agreed = false;  // It has an index, and `signature` still describes it.
   bool is_fresh = false;   // Autograd made `.grad`, and may share its memory with other tensors.
   bool is_kept_by_user = false;  // The user keeps old gradients of it, which must not pin buckets.
+  std::optional<int64_t> version_as_mean;  // Of `.grad`, as the last round left it.
   int64_t accumulations_under_hook = 0;
   Signature signature;
   std::string name;

@@ -25,9 +25,9 @@ class TensorMover final : public GradientMover {
 
   TensorMover(Context context, RoundKind kind, std::vector<c10::Stream> caller_streams);
 
-  // These gradients are means already, so this rank does not ask for them to travel. It still sends
-  // them if another rank does.
-  void leave_out(Bits averaged) { averaged_ = std::move(averaged); }
+  // This rank will not ask for the gradients to travel that are an earlier round's means, and are
+  // unchanged. It still sends them if another rank asks.
+  void leave_out_means();
 
   // These bracket autograd's accumulation into a parameter.
   void before_accumulating(Parameter& parameter);

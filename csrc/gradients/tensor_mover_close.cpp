@@ -105,11 +105,12 @@ std::optional<std::string> TensorMover::summarise(Summary& summary) {
   }
   if (abilities.averages_beyond_group) add_slots_of_other_replicas(summary.sent);
   if (updated && connection_.ranks.size() > 1) {
-    error = c10::str("parameter '", updated->name, "' was changed during backward on ",
-                     connection_.ranks.my_name(),
-                     ", before its gradient had been averaged, so the replicas now differ. Step "
-                     "the optimizer after backward returns and not in a gradient hook, and go on "
-                     "from the last checkpoint");
+    error =
+        c10::str("parameter '", updated->name, "' was changed during backward on ",
+                 connection_.ranks.my_name(),
+                 ", before its gradient had been averaged, so the replicas may now differ. Step "
+                 "the optimizer after backward returns and not in a gradient hook, and go on "
+                 "from the last checkpoint");
   }
   return error;
 }
@@ -164,8 +165,10 @@ void TensorMover::publish_bucket(int bucket, const Bits& sent) {
       parameter.grad() =
           delivery.add(parameter.signature, entry.sent, entry.is_sent_fresh, slot.offset);
     }
-    // The repair asks this about the late part.
-    if (!entry.rest.defined()) parameter.is_fresh = false;
+    if (!entry.rest.defined()) {  // Otherwise the repair has yet to finish this gradient.
+      parameter.is_fresh = false;
+      parameter.version_as_mean = parameter.grad()._version();
+    }
     entry.is_published = true;
   }
   delivery.run();

@@ -44,6 +44,18 @@ TensorMover::TensorMover(Context context, RoundKind kind, std::vector<c10::Strea
   registry_.check_signatures();
 }
 
+void TensorMover::leave_out_means() {
+  for (int index = 0; index < registry_.size(); ++index) {
+    Parameter& parameter = registry_[index];
+    const at::Tensor& gradient = parameter.grad();
+    // A tensor that the user has assigned since may have the same version, but is in no bucket.
+    if (gradient.defined() && BucketStorage::lender_of(gradient) &&
+        parameter.version_as_mean == gradient._version()) {
+      averaged_.set(index);
+    }
+  }
+}
+
 void TensorMover::before_accumulating(Parameter& parameter) {
   Entry& entry = entries_[parameter.index];
   entry.is_accumulating = true;

@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "coordinator/backward.h"
+#include "coordinator/unaveraged.h"
 #include "host/interrupt.h"
 
 namespace flexreduce {
@@ -42,7 +43,14 @@ py::object call_engine(const py::object& run_backward, const py::args& arguments
   std::optional<Backward::Call> call;
   const std::vector<at::Tensor> differentiated = inputs_of_autograd_grad(arguments, keywords);
   without_gil([&] {
-    for (const auto& wrapper : Wrapper::all()) wrapper->before_call_of_engine(differentiated);
+    for (const auto& wrapper : Wrapper::all()) {
+      // autograd.grad adds to no gradient, and may be called while parameters are swapped.
+      if (differentiated.empty()) {
+        wrapper->confirm_parameters();
+      } else {
+        report_autograd_grad(*wrapper, differentiated);
+      }
+    }
     call.emplace();
   });
   py::object result;

@@ -87,9 +87,16 @@ void Channel::check_topic(Topic mine, char theirs, int peer) const {
     throw Fault::collective_left_unmatched(closing + ", or ended there,");
   }
   const auto activity = [](char topic) -> std::string {
-    return topic == static_cast<char>(Topic::kTurn)
-               ? "starting a forward, a round of another wrapper or a join()"
-               : "synchronising gradients";
+    switch (static_cast<Topic>(topic)) {
+      case Topic::kTurn:
+        return "starting a forward, a round of another wrapper or a join()";
+      case Topic::kPlan:
+        return "beginning to synchronise gradients";
+      case Topic::kClose:
+        return "synchronising gradients";
+      default:
+        return "comparing parameters, buffers or errors";
+    }
   };
   throw Fault(Fault::kLost,
               "the ranks are out of step: this rank is " + activity(static_cast<char>(mine)) +

@@ -117,9 +117,10 @@ void Round::raise_any_error(const Summary& merged, const std::optional<Fault>& e
     throw Fault(Fault::kRefused,
                 lowest_rank_with(RoundKind::kAuxiliary) +
                     " ran a backward outside the wrapper that reached only parameters which the "
-                    "step had not used, while other ranks had gone on to a new forward. As under "
-                    "DDP such a backward synchronises, so run it on every rank, call "
-                    "sync_gradients() in its place, or keep it local with no_sync()");
+                    "step had not used, while other ranks had gone on to a new forward. Such a "
+                    "backward synchronises, so run it on every rank, or call sync_gradients() in "
+                    "its place. To keep it local, use no_sync(), or list its parameters in the "
+                    "module's _ddp_params_and_buffers_to_ignore before wrapping");
   }
 }
 

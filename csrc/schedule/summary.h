@@ -40,8 +40,8 @@ struct Summary {
   uint32_t collectives_before_failure = UINT32_MAX;
   // By bucket, the count of those when it became ready. It is empty if there were none.
   std::vector<uint32_t> ready_at;
-  Bits sent;         // A gradient went out in its slot.
   Bits accumulated;  // Autograd added to the gradient in this round.
+  Bits sent;         // A gradient went out in its slot.
   Bits leftover;     // A dense gradient, or a late part of one, did not.
   Bits sparse;       // A sparse gradient is waiting.
 };

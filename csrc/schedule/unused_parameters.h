@@ -2,7 +2,7 @@
 //
 // Native DDP would still be waiting for those. So a backward outside the wrapper that reaches only
 // them, such as that of a linear probe's loss, synchronises. It is called *auxiliary*. Every rank
-// must decide that alike, so after a round this depends on the merged close message alone.
+// must decide that alike, so a round sets this from the merged close message.
 #pragma once
 
 #include <optional>
@@ -16,26 +16,26 @@ class UnusedParameters {
  public:
   void note_synchronising_forward() {
     used_ = Bits();
-    follows_forward_ = true;
+    has_new_forward_ = true;
+    is_in_no_sync_step_ = false;
   }
-  // No backward is auxiliary until the next synchronising forward.
-  void stop_waiting() {
-    used_.reset();
-    follows_forward_ = false;
+  void note_no_sync_forward() { is_in_no_sync_step_ = true; }
+  // A step under `no_sync` ends the wait. Its forward alone does not, since one rank may run it.
+  void note_local_backward() {
+    if (is_in_no_sync_step_) used_.reset();
   }
 
   // `index` is negative for a parameter that the ranks have not yet agreed on.
   bool contains(int index) const { return used_ && (index < 0 || !(*used_)[index]); }
-  Bits used() const { return used_.value_or(Bits()); }
 
   void add_flags(Summary& mine, RoundKind kind) const {
     const bool ran_backward = kind != RoundKind::kByHand && kind != RoundKind::kJoined;
     mine.set_if(Summary::kRanBackward, ran_backward);
-    mine.set_if(Summary::kFollowsForward, ran_backward && follows_forward_);
+    mine.set_if(Summary::kFollowsForward, ran_backward && has_new_forward_);
   }
 
   void learn(const Summary& merged) {
-    follows_forward_ = false;
+    has_new_forward_ = is_in_no_sync_step_ = false;
     if (merged.has(Summary::kFollowsForward)) {
       used_ = merged.accumulated;
     } else if (!merged.has(Summary::kRanBackward)) {
@@ -46,8 +46,9 @@ class UnusedParameters {
   }
 
  private:
-  std::optional<Bits> used_;  // Empty while nothing is awaited.
-  bool follows_forward_ = false;
+  std::optional<Bits> used_;      // Empty while nothing is awaited.
+  bool has_new_forward_ = false;  // A synchronising one, since the last round.
+  bool is_in_no_sync_step_ = false;
 };
 
 }  // namespace flexreduce

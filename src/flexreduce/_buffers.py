@@ -80,7 +80,8 @@ class ModuleBuffers:
             warnings.warn(
                 f"flexreduce: the buffers {', '.join(map(repr, names))} have another shape or type "
                 "on some rank, or are missing there. While that is so they are not broadcast, and "
-                "each rank keeps its own. To keep them local for good, list them in the module's "
+                "each rank keeps its own. Other buffers still are, even one that holds their "
+                "length. To keep a buffer local for good, list it in the module's "
                 "_ddp_params_and_buffers_to_ignore before wrapping.",
                 RuntimeWarning,
                 stacklevel=2,

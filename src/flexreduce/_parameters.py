@@ -35,7 +35,14 @@ def _obstacle(parameter: torch.Tensor) -> str | None:
 class ParameterScan:
     """The parameters that take gradients or might once unfrozen, each under its first name."""
 
-    def __init__(self, root: nn.Module, ignored: Set[str], rank_name: str) -> None:
+    def __init__(
+        self, root: nn.Module, ignored: Set[str], rank_name: str, own_ids: Set[int] | None = None
+    ) -> None:
+        """`own_ids` is given during a forward, when `functional_call` may have swapped tensors in.
+
+        A tensor that is no `nn.Parameter` then counts as the module's own only if it is listed.
+        """
+        self.has_doubtful_tensors = False
         self.named: list[tuple[str, torch.Tensor]] = []
         self.dense_trainable: list[int] = []  # Positions in `named`.
         self._attributes: list[dict[str, object]] = []
@@ -57,9 +64,15 @@ class ParameterScan:
                     continue
                 seen.add(id(parameter))
                 self._in_use.append(parameter)
-                # functional_call puts plain tensors there, and those are the caller's own.
-                if isinstance(parameter, nn.Parameter) or _is_scripted(module):
+                is_own = own_ids is None or id(parameter) in own_ids
+                if (
+                    isinstance(parameter, nn.Parameter)
+                    or _is_scripted(module)
+                    or (parameter.is_leaf and is_own)
+                ):
                     self._add(name, parameter, is_sparse)
+                elif parameter.is_leaf:
+                    self.has_doubtful_tensors = True
         self._fingerprint = load().fingerprint(self._attributes)
         self._refuse_trainable_left_out(rank_name)
 

@@ -55,9 +55,10 @@ class Reducer:
         _engine.install()
         self._connection = connection = connection_of(group)
         self.rank = connection.ranks[group.rank()]  # In the whole job.
-        # The module as it last was in a forward, as the core has it, and as a backward found it.
-        # They differ while `functional_call` has swapped its parameters.
-        self.scan = self._followed_scan = self._confirmed_scan = self.scan_module()
+        self.scan = self.scan_module()  # What the latest forward used.
+        self._followed_scan = self.scan  # What the core has hooked.
+        # What the latest backward found, by which time `functional_call` has swapped back.
+        self._confirmed_scan = self.scan
         self.origin = next(connection.origins) if origin is None else origin
         roll_call = RollCall(group, home, connection, options.stall_seconds)
         self._callbacks = Callbacks(self, roll_call, group)
@@ -136,12 +137,12 @@ class Reducer:
         slotted = [tensors[position] for position in self.scan.dense_trainable]
         return sum(t.numel() * wire.itemsize if wire else t.nbytes for t in slotted)
 
-    def scan_module(self) -> ParameterScan:
-        return ParameterScan(self._module, self._ignored, f"rank {self.rank}")
+    def scan_module(self, own_ids: Set[int] | None = None) -> ParameterScan:
+        return ParameterScan(self._module, self._ignored, f"rank {self.rank}", own_ids)
 
     def _update_scan(self) -> None:
         if not self.scan.is_current():
-            self.scan = self.scan_module()
+            self.scan = self.scan_module({id(tensor) for _, tensor in self._confirmed_scan.named})
 
     def _follow_parameters(self) -> None:
         self._update_scan()
@@ -161,6 +162,8 @@ class Reducer:
         self.core.prepare_for_backward(is_capturing)
 
     def confirm_parameters(self) -> None:
+        if self.scan.has_doubtful_tensors:  # Those that are still there now are the module's own.
+            self.scan = self.scan_module()
         self._follow_parameters()
         self._confirmed_scan = self.scan
 
@@ -190,6 +193,8 @@ class Reducer:
         self.unaveraged.check_for_update()
         if self.join_block:
             self.join_block.before_round_by_hand(self)
+        if self.scan.has_doubtful_tensors or not self.scan.is_current():
+            self.scan = self.scan_module()
         self.follow_module()
         self.core.run_round_by_hand()
 
@@ -197,8 +202,8 @@ class Reducer:
         if self._has_hook:
             raise RuntimeError("register_comm_hook can only be called once.")
         # As in torchft, where each replica has a group of its own and the hook joins them.
-        averages_beyond_group = self._group.size() == 1 and self._group is not dist.group.WORLD
-        self.core.use_comm_hook(state, _power_sgd.guard(state, hook), averages_beyond_group)
+        is_lone_subgroup = self._group.size() == 1 and self._group is not dist.group.WORLD
+        self.core.use_comm_hook(state, _power_sgd.guard(state, hook), is_lone_subgroup)
         self._has_hook = True
 
     def stats(self) -> Stats:

@@ -11,6 +11,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
+from types import FunctionType, MethodType
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -79,6 +80,8 @@ class UnaveragedWatch:
         self._updates = 0  # Those that a suspicion has led to, and that were not reported.
         self._rounds_at_last_update: int | None = None
         self._compared: _Suspicion | None = None  # The next round carries its digest.
+        # Sharpness-aware training moves the weights too, but a round follows and it moves them back.
+        self._moved_weights: _Suspicion | None = None
         self._has_warned = False
 
     def note_local_backward(self, sample: Sequence[torch.Tensor], has_layer_on_data: bool) -> None:
@@ -90,11 +93,15 @@ class UnaveragedWatch:
         if self._has_warned:
             return
         suspicion = self._suspect(_Source.LAYERS if has_layer_on_data else _Source.WEIGHTS, sample)
-        if suspicion.source is _Source.WEIGHTS:
+        # An update without an optimizer is found only when the gradients are gone.
+        if suspicion.source is _Source.WEIGHTS and self._updates > 0:
             suspicion.norms = self._norms(suspicion)
 
     def note_autograd_grad(self, sample: Sequence[torch.Tensor]) -> None:
         self.check_for_update()
+        moved, self._moved_weights = self._moved_weights, None
+        if moved and moved.rounds_opened == self._core.rounds_opened:
+            raise self._error(moved, "has updated", "The replicas now differ")
         self._warn_of_second_derivatives(sample[0])
         earlier = self._current()
         if earlier and earlier.source is not _Source.AUTOGRAD_GRAD:
@@ -127,30 +134,32 @@ class UnaveragedWatch:
         elif is_updated:
             self._suspicion = None
             if suspicion.asked is _Asked.BY_HAND and self._is_surely_unaveraged(suspicion):
-                raise self._error(suspicion, "has updated", "The replicas now differ")
+                if any(each.is_gradient_written() for each in snapshots):
+                    raise self._error(suspicion, "has updated", "The replicas now differ")
+                self._moved_weights = suspicion
             self._note_update(suspicion)
 
     def before_step(self, optimizer: torch.optim.Optimizer) -> None:
         suspicion = self._current()
         if suspicion is None:
             return
-        is_by_hand = suspicion.source is _Source.AUTOGRAD_GRAD
+        is_written = suspicion.source is _Source.AUTOGRAD_GRAD
         stepped = {id(each) for group in optimizer.param_groups for each in group["params"]}
         applied = [
             each
             for each in suspicion.snapshots
             if id(each.parameter) in stepped
-            and (each.is_gradient_written() if is_by_hand else each.parameter.grad is not None)
+            and (each.is_gradient_written() if is_written else each.parameter.grad is not None)
         ]
         if not applied:
             return
         suspicion.snapshots = applied
-        if is_by_hand and self._is_surely_unaveraged(suspicion):
+        if is_written and self._is_surely_unaveraged(suspicion):
             if suspicion.asked is not _Asked.NOT:
                 raise self._error(suspicion, "is about to update", "Nothing has been changed")
             self._warn(suspicion)
             return
-        if is_by_hand:
+        if suspicion.source is not _Source.LAYERS:
             suspicion.norms = self._norms(suspicion)
         self._note_update(suspicion)
 
@@ -164,19 +173,19 @@ class UnaveragedWatch:
             self._warn(suspicion)
 
     def _suspect(self, source: _Source, sample: Sequence[torch.Tensor]) -> _Suspicion:
-        _watch_process()
+        _watch_optimizers()
         _WATCHES.add(self)
         core = self._core
         asked = self._arming if core.is_armed() else _Asked.NOT
         snapshots = [_Snapshot(parameter) for parameter in sample]
         self._suspicion = _Suspicion(
-            source, asked, snapshots, core.rounds_opened, core.elements_reduced_by_user
+            source, asked, snapshots, core.rounds_opened, load().elements_reduced_by_user()
         )
         return self._suspicion
 
     def _current(self) -> _Suspicion | None:
         if suspicion := self._suspicion:
-            reduced = self._core.elements_reduced_by_user - suspicion.elements_reduced_by_user
+            reduced = load().elements_reduced_by_user() - suspicion.elements_reduced_by_user
             elements = sum(each.parameter.numel() for each in suspicion.snapshots)
             # Gradients that are reduced by hand may be compressed.
             enough = min(elements, max(_FEWEST_REDUCED_ELEMENTS, elements // 100))
@@ -260,16 +269,37 @@ def _is_capturing(tensor: torch.Tensor) -> bool:
 _WATCHES: weakref.WeakSet[UnaveragedWatch] = weakref.WeakSet()
 
 
-def _before_any_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
-    # A step that has a closure has yet to run its backward.
-    if torch.compiler.is_compiling() or any(map(callable, [*args[1:], *kwargs.values()])):
-        return
-    for watch in _WATCHES:
-        watch.before_step(optimizer)
+def _before_any_step(
+    optimizer: torch.optim.Optimizer, args: Any, kwargs: Any
+) -> tuple[Any, Any] | None:
+    if torch.compiler.is_compiling():
+        return None
+
+    def check() -> None:
+        for watch in _WATCHES:
+            watch.before_step(optimizer)
+
+    # A step that has a closure, as under Lightning, has yet to make its gradients.
+    closure = args[1] if len(args) > 1 else kwargs.get("closure")
+    if not callable(closure):
+        check()
+        return None
+    # Other callables may have attributes that the optimizer reads, so only these are replaced.
+    if not isinstance(closure, FunctionType | MethodType | functools.partial):
+        return None
+
+    @functools.wraps(closure)
+    def checked_closure(*arguments: Any, **keywords: Any) -> Any:
+        loss = closure(*arguments, **keywords)
+        check()
+        return loss
+
+    if len(args) > 1:
+        return (args[0], checked_closure, *args[2:]), kwargs
+    return args, {**kwargs, "closure": checked_closure}
 
 
 @functools.cache
-def _watch_process() -> None:
+def _watch_optimizers() -> None:
     """It waits for the first suspicion, so that other programs pay nothing for it."""
     register_optimizer_step_pre_hook(_before_any_step)
-    load().count_user_reductions()

@@ -231,3 +231,69 @@ def test_a_penalty_on_the_mean_gradient_has_the_exact_derivative(is_late, transp
         assert len(texts) == 1 and "derivatives are this rank's own" in texts[0]
 
     run_scenario(body)
+
+
+@scenario()
+def test_a_local_backward_that_fails_early_is_not_taken_for_an_auxiliary_one(rank):
+    model = rank.wrap(Stack())
+    main(model, rank.index)
+    if rank.index == 1:
+        with pytest.raises(torch.OutOfMemoryError):
+            model.module(batch(1), (0, OUT_OF_MEMORY, 4)).sum().backward()
+    train(rank, model)
+
+
+def edits_a_mean_first(model, index):
+    features = main(model, index)
+    bare(model).layers[0].bias.grad += index
+    bare(model).layers[1].bias.grad = torch.full((8,), float(index))
+    probe(model, features)
+
+
+def one_rank_logs_first(model, index):
+    features = main(model, index)
+    with no_sync(model):
+        for _ in range(index):
+            model(features)
+    probe(model, features)
+
+
+@scenario()
+def test_what_one_rank_does_between_the_backwards_changes_nothing(rank):
+    model = rank.wrap(Stack())
+    for step in [edits_a_mean_first] * 3 + [one_rank_logs_first] * 3:
+        train(rank, model, step)
+
+
+@scenario()
+def test_nothing_is_awaited_after_a_step_under_no_sync(rank):
+    model = rank.wrap(Stack())
+    main(model, rank.index)
+    with model.no_sync():
+        main(model, rank.index)
+    if rank.index == 1:
+        probe(model, batch(1))
+    train(rank, model)
+
+
+@pytest.mark.parametrize("as_bucket_view", [True, False])
+@pytest.mark.parametrize("by_hand", [(), (1,)])
+def test_a_comm_hook_changes_each_gradient_once(by_hand, as_bucket_view):
+    def add_up(_, bucket):
+        work = torch.distributed.all_reduce(bucket.buffer(), async_op=True)
+        return work.get_future().then(lambda future: future.value()[0])
+
+    def step(model, index):
+        features = main(model, index)
+        if index not in by_hand:
+            probe(model, features)
+        elif model is not bare(model):
+            model.sync_gradients()
+
+    def body(rank):
+        model = rank.wrap(Stack(), gradient_as_bucket_view=as_bucket_view)
+        model.register_comm_hook(None, add_up)
+        for _ in range(3):
+            train(rank, model, step, divisor=1)
+
+    run_scenario(body)

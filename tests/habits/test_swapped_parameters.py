@@ -93,6 +93,23 @@ def test_a_backward_through_frozen_substitutes_is_local(rank):
     assert model.stats().rounds == 1
 
 
+@scenario()
+def test_a_swapped_forward_may_call_autograd_grad(rank):
+    def slope(x):
+        return torch.autograd.grad(x.sum(), x)[0] * x
+
+    def step(model, index):
+        loss = model(batch(index)).square().sum()
+        average = {name: SWAPS["frozen parameters"](p) for name, p in model.named_parameters()}
+        for _ in range(2):
+            functional_call(model, average, (batch(0).requires_grad_(), (0, slope)))
+        loss.backward()
+
+    model = rank.wrap(Stack())
+    for _ in range(3):
+        train(rank, model, step)
+
+
 class Embedded(nn.Module):
     def __init__(self):
         super().__init__()
@@ -180,5 +197,31 @@ def test_tensor_subclasses_are_broadcast_and_averaged(gradients, transport):
         late.inner.add_(rank.index)
         with pytest.raises(SyncError, match=r"layers\.0\.weight"):
             model.check_replicas()
+
+    run_scenario(body)
+
+
+@pytest.mark.parametrize("steps_before", [None, 0, 2])
+def test_a_plain_tensor_that_stays_in_the_module_is_averaged(steps_before, transport):
+    def make_plain(module):
+        layer = module.layers[2]
+        layer._parameters["weight"] = layer.weight.detach().clone().requires_grad_()
+
+    def body(rank):
+        module, twin = Stack(), Stack()
+        if steps_before is None:
+            make_plain(module)
+        model = rank.wrap(module)
+        if steps_before is not None:
+            for _ in range(steps_before):
+                train(rank, model)
+            make_plain(module)
+        twin.load_state_dict(module.state_dict())
+        for index in range(rank.world):
+            (twin(batch(index)).square().sum() / rank.world).backward()
+        for _ in range(2):
+            model.zero_grad()
+            model(batch(rank.index)).square().sum().backward()
+            torch.testing.assert_close(module.layers[2].weight.grad, twin.layers[2].weight.grad)
 
     run_scenario(body)

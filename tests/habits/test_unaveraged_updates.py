@@ -99,6 +99,22 @@ def sharpness_aware(model, index):
     model.load_state_dict(saved)
 
 
+def sharpness_aware_after_arming_by_hand(model, index):
+    parameters, saved = list(model.parameters()), copy.deepcopy(model.state_dict())
+    loss = model(batch(index)).square().sum()
+    model.reducer.prepare_for_backward([loss])
+    grads = torch.autograd.grad(loss, parameters)
+    with torch.no_grad():
+        torch._foreach_add_(parameters, grads, alpha=RATE)
+    plain(model, index)
+    model.load_state_dict(saved)
+
+
+def broadcast_by_hand(model):
+    for parameter in model.parameters():
+        dist.broadcast(parameter.grad, 0)
+
+
 def penalty_after_arming_by_hand(model, index):
     with model.no_sync():
         loss = model(batch(index)).square().sum()
@@ -125,6 +141,8 @@ HARMLESS = {
     "written, then all_reduce": lambda m, at: (write_gradients(m, at), reduce_by_hand(m)),
     "a log on one rank": log_gradient_norm,
     "sharpness-aware": sharpness_aware,
+    "sharpness-aware after arming by hand": sharpness_aware_after_arming_by_hand,
+    "written, then broadcast": lambda m, at: (write_gradients(m, at), broadcast_by_hand(m)),
     "penalty after arming by hand": penalty_after_arming_by_hand,
 }
 
@@ -187,6 +205,7 @@ def test_written_gradients_are_refused_before_the_step(rounds_before):
         model.zero_grad()
         write_gradients(model, rank.index)
         dist.all_reduce(torch.zeros(3))  # Metrics.
+        dist.all_gather_object([None] * rank.world, {"losses": list(range(500))})
         with pytest.raises(SyncError, match=rf"rank {rank.index} .*autograd\.grad.*sync_gradients"):
             with_optimizer(model)
         model.check_replicas()
@@ -212,17 +231,20 @@ def test_gradients_written_in_place_are_refused_by_the_second_step(rank):
 
 
 @scenario()
-def test_an_update_by_hand_is_refused_at_the_next_forward(rank):
+def test_an_update_by_hand_is_refused_in_the_next_step(rank):
+    def write_after_arming(model):
+        with model.no_sync():
+            loss = model(batch(rank.index)).sum()
+        model.reducer.prepare_for_backward([loss])
+        for parameter in model.parameters():
+            edge = torch.autograd.graph.get_gradient_edge(parameter)
+            (parameter.grad,) = torch.autograd.grad(loss, [edge], retain_graph=True)
+
     model = rank.wrap(Stack())
-    with model.no_sync():
-        loss = model(batch(rank.index)).sum()
-    model.reducer.prepare_for_backward([loss])
-    for parameter in model.parameters():
-        edge = torch.autograd.graph.get_gradient_edge(parameter)
-        (parameter.grad,) = torch.autograd.grad(loss, [edge], retain_graph=True)
+    write_after_arming(model)
     in_place(model)
     with pytest.raises(SyncError, match=r"has updated .* now differ"):
-        model(batch(rank.index))
+        write_after_arming(model)
 
 
 def test_updates_by_hand_after_a_plain_forward_warn():
@@ -314,3 +336,15 @@ def test_a_hook_may_edit_or_drop_its_own_gradient(rank):
     model = rank.wrap(Stack())
     for _ in range(4):
         train(rank, model, step)
+
+
+@scenario()
+def test_gradients_written_in_a_closure_are_refused(rank):
+    model = rank.wrap(Stack())
+    optimizer = torch.optim.SGD(model.parameters(), lr=RATE)
+    # The optimizer's hook is registered by the first call of autograd.grad.
+    optimizer.step(lambda: (write_gradients(model, rank.index), model.sync_gradients()))
+    optimizer.zero_grad()
+    with pytest.raises(SyncError, match=r"autograd\.grad"):
+        optimizer.step(closure=lambda: write_gradients(model, rank.index))
+    model.check_replicas()
