@@ -11,7 +11,7 @@ CORE_TESTS := tests/kernels tests/exactness tests/surface tests/faults tests/str
               tests/combinations tests/habits tests/jobs tests/install/test_newer_torch.py
 CXX_FILES = $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu')
 
-.PHONY: demo test lint format benchmark benchmark-link benchmark-scaling test-torch \
+.PHONY: demo test lint format benchmark benchmark-link benchmark-bytes benchmark-scaling test-torch \
         test-cuda-build test-gpu test-install test-libraries soak jobs sanitize build environments
 
 demo: build
@@ -35,19 +35,22 @@ lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+	@$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
 	FLEXREDUCE_WERROR=1 $(BIN)/python -m flexreduce build
 
 format: $(READY)
 	$(BIN)/ruff check --fix-only -q .
 	$(BIN)/ruff format -q .
-	$(BIN)/clang-format -i $(CXX_FILES)
+	@$(BIN)/clang-format -i $(CXX_FILES)
 
 benchmark: build
 	$(TORCHRUN) -m benchmarks.run $(ARGS)
 
 benchmark-link: build
 	benchmarks/two_hosts.sh $(BIN)/python -m benchmarks.run --tokens 256 --link-gbit 1 $(ARGS)
+
+benchmark-bytes: build
+	unshare --net sh -c 'ip link set lo up && $(BIN)/python -m benchmarks.wire_bytes $(ARGS)'
 
 benchmark-scaling: build
 	$(BIN)/python -m benchmarks.scaling

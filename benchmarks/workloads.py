@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
@@ -41,6 +42,20 @@ class Workload:
     is_large: bool = False
 
 
+class SyncStatistics(torch.autograd.Function):
+    """Has a small all-reduce in backward, as SyncBatchNorm does."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        mean = grad.mean((0, 1))
+        dist.all_reduce(mean)
+        return grad - mean / dist.get_world_size()
+
+
 class Blocks(nn.Module):
     def __init__(self, count: int) -> None:
         super().__init__()
@@ -56,6 +71,47 @@ class Blocks(nn.Module):
             block = self.blocks[index]
             x = block(x) if reentrant is None else checkpoint(block, x, use_reentrant=reentrant)
         return self.head(x)
+
+
+class SyncedBlocks(Blocks):
+    """Every rank has one collective for each block, whether or not it drops that block."""
+
+    def forward(self, x: Tensor, path: Sequence[int], reentrant: bool | None) -> Tensor:
+        x = self.stem(x)
+        for index, block in enumerate(self.blocks):
+            x = SyncStatistics.apply(block(x) if index in path else x)
+        return self.head(x)
+
+
+class Vectors(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.values = nn.ParameterList(torch.randn(64) for _ in range(2000))
+
+    def forward(self, chosen: Sequence[int]) -> Tensor:
+        return torch.stack([self.values[at] for at in chosen]).square().sum()
+
+
+def _scattered_loss(model: nn.Module, step: Step) -> Tensor:
+    return model(step.dice().sample(range(2000), 600))
+
+
+def _cached_loss(model: nn.Module, step: Step) -> Tensor:
+    """As sentence-transformers' cached losses: a hook runs a backward for each of two chunks."""
+    chunks = torch.randn(2, 1, step.tokens, WIDTH, device=step.device)
+    with torch.no_grad():
+        embeddings = torch.stack([model(chunk, range(BLOCKS), None) for chunk in chunks])
+    loss = embeddings.requires_grad_().logsumexp(0).mean()
+    (gradients,) = torch.autograd.grad(loss, embeddings)
+
+    @torch.enable_grad()
+    def run_chunks(_: Tensor) -> None:
+        for chunk, gradient in zip(chunks, gradients, strict=True):
+            model(chunk, range(BLOCKS), None).backward(gradient)
+
+    cached = loss.detach().requires_grad_()
+    cached.register_hook(run_chunks)
+    return cached
 
 
 def _through(
@@ -98,17 +154,51 @@ def _pretrained_shape(model: str, config: str, **sizes: Any) -> nn.Module:
 
 
 def _image_loss(model: nn.Module, step: Step) -> Tensor:
-    side, count = 64 if step.is_light else 224, step.batch_size(on_cpu=8, on_gpu=64)
-    images = torch.randn(count, 3, side, side, device=step.device)
+    count = max(2, step.batch_size(on_cpu=8, on_gpu=256))
+    images = torch.randn(count, 3, 64, 64, device=step.device)
     return model(images, labels=torch.randint(1000, (count,), device=step.device)).loss
 
 
-def _text_loss(model: nn.Module, step: Step) -> Tensor:
-    shape = (step.batch_size(on_cpu=2, on_gpu=32), 16 if step.is_light else 128)
-    tokens = torch.randint(4, 8000, shape, device=step.device)
-    return model(input_ids=tokens, labels=tokens).loss
+def _text_loss(sequences: int, model: nn.Module, step: Step) -> Tensor:
+    """The words are drawn evenly, so they touch more rows than real text does."""
+    config = getattr(model, "module", model).config
+    count = step.batch_size(on_cpu=sequences, on_gpu=32)
+    words = torch.randint(4, config.vocab_size, (count, 16 if step.is_light else 128))
+    words = words.to(step.device)
+    labels = words[:, 0] % 2 if config.model_type == "bert" else words
+    return model(input_ids=words, labels=labels).loss
 
 
+def _bert(words: int) -> nn.Module:
+    return _pretrained_shape(
+        "BertForSequenceClassification",
+        "BertConfig",
+        num_hidden_layers=BLOCKS,
+        hidden_size=WIDTH,
+        intermediate_size=4 * WIDTH,
+        num_attention_heads=6,
+        vocab_size=words,
+    )
+
+
+_gpt2 = partial(
+    _pretrained_shape,
+    "GPT2LMHeadModel",
+    "GPT2Config",
+    n_layer=BLOCKS,
+    n_embd=WIDTH,
+    n_head=6,
+    vocab_size=16384,
+)
+_resnet = partial(
+    _pretrained_shape,
+    "ResNetForImageClassification",
+    "ResNetConfig",
+    layer_type="basic",
+    depths=[2, 2, 2, 2],
+    hidden_sizes=[64, 128, 256, 512],
+    num_labels=1000,
+)
 _blocks = partial(Blocks, BLOCKS)
 _switch = partial(
     _pretrained_shape,
@@ -159,21 +249,32 @@ WORKLOADS = {
         _through(_layer_drop, reentrant=False),
         "unused",
     ),
-    "resnet": Workload(
-        "ResNet-50",
-        partial(_pretrained_shape, "ResNetForImageClassification", "ResNetConfig", num_labels=1000),
-        _image_loss,
+    "synced": Workload(
+        "Dense, an all-reduce after each block",
+        partial(SyncedBlocks, BLOCKS),
+        _through(lambda _: range(BLOCKS)),
         "static",
-        is_large=True,
+        (None, 1.05),
     ),
+    "synced-drop": Workload(
+        "LayerDrop per rank, an all-reduce after each block",
+        partial(SyncedBlocks, BLOCKS),
+        _through(_layer_drop),
+        "fails",
+        (None, 0.52),
+    ),
+    "cached": Workload("Cached contrastive loss, 2 chunks", _blocks, _cached_loss, "static"),
+    "scattered": Workload("600 of 2,000 tiny vectors", Vectors, _scattered_loss, "unused"),
     "bert": Workload(
-        "BERT-base",
-        partial(_pretrained_shape, "BertForMaskedLM", "BertConfig"),
-        _text_loss,
-        "static",
-        is_large=True,
+        "Small BERT", partial(_bert, 10240), partial(_text_loss, 8), "static", (None, 0.80)
     ),
+    "bert-all-rows": Workload(
+        "Small BERT, 1,024 words", partial(_bert, 1024), partial(_text_loss, 8), "static"
+    ),
+    "gpt2": Workload("Small GPT-2", _gpt2, partial(_text_loss, 8), "static", (None, 0.75)),
+    "gpt2-short": Workload("Small GPT-2, one sequence", _gpt2, partial(_text_loss, 1), "static"),
+    "resnet": Workload("ResNet-18", _resnet, _image_loss, "static"),
     "experts": Workload(
-        "Switch Transformer, 16 experts", _switch, _text_loss, "unused", is_large=True
+        "Switch Transformer, 16 experts", _switch, partial(_text_loss, 2), "unused", is_large=True
     ),
 }

@@ -79,7 +79,8 @@ void Reducer::use_comm_hook(std::unique_ptr<c10d::CommHookInterface> hook, CommH
 }
 
 Policy Reducer::policy() const {
-  return transport_->policy({options_.bucket_bytes, registry_.is_all_on_cpu(), is_one_host_});
+  return transport_->policy({options_.bucket_bytes, registry_.is_all_on_cpu(), is_one_host_,
+                             group_.uses_gloo_for(group_.home().type())});
 }
 
 void Reducer::apply_policy() {
@@ -166,6 +167,30 @@ void Reducer::after_accumulating(int id) {
   Parameter& parameter = registry_.all()[id];
   open_->mover.after_accumulating(parameter);
   if (parameter.index >= 0) open_->round.end_accumulating(parameter.index);
+}
+
+bool Reducer::may_split(int id) {
+  const Parameter& table = registry_.all()[id];
+  return table.is_agreed && schedule_.may_split(table.index);
+}
+
+void Reducer::note_lookup(int id, const at::Tensor& indices) {
+  // A captured graph is replayed with other indices, so there all rows are repaired.
+  if (!is_capturing_) open_->mover.note_lookup(registry_.all()[id].index, indices);
+}
+
+bool Reducer::add_to_table(int id, const at::Tensor& gradient, TablePart part) {
+  Parameter& table = registry_.all()[id];
+  if (!open_ || !TensorMover::can_add(table, gradient)) return false;
+  table.version_as_mean.reset();
+  open_->round.begin_accumulating(table.index);
+  open_->mover.add_to_table(table, gradient, part);
+  if (part == TablePart::kLookup) {
+    open_->round.end_accumulating_rows(table.index);
+  } else {
+    open_->round.end_accumulating(table.index);
+  }
+  return true;
 }
 
 void Reducer::mark_ready(int id) {

@@ -60,6 +60,9 @@ class Reducer final : private Connection::Client {
   void start_round(int divisor, HoldReason reason);
   void before_accumulating(int id, bool has_user_hook);
   void after_accumulating(int id);
+  bool may_split(int id);
+  void note_lookup(int id, const at::Tensor& indices);
+  bool add_to_table(int id, const at::Tensor& gradient, TablePart part);
   void mark_ready(int id);
   void before_collective();
   void before_other_communication();

@@ -87,12 +87,13 @@ struct EagerHook : Base {
   }
 };
 
+// `call` gets the gradients that the node is about to take.
 template <class Call>
 const void* add_pre_hook(Node& node, Call call) {
   struct Hook final : EagerHook<torch::autograd::FunctionPreHook> {
     explicit Hook(Call call) : call(std::move(call)) {}
     variable_list operator()(const variable_list& gradients) override {
-      call();
+      call(gradients);
       return gradients;
     }
     Call call;
@@ -101,13 +102,15 @@ const void* add_pre_hook(Node& node, Call call) {
   return node.pre_hooks().back().get();
 }
 
+// `call` gets the gradients that the node took, and may change those that it gives.
 template <class Call>
 const void* add_post_hook(Node& node, Call call) {
   struct Hook final : EagerHook<torch::autograd::FunctionPostHook> {
     explicit Hook(Call call) : call(std::move(call)) {}
-    variable_list operator()(const variable_list& outputs, const variable_list&) override {
-      call();
-      return outputs;
+    variable_list operator()(const variable_list& given, const variable_list& taken) override {
+      variable_list passed_on = given;
+      call(taken, passed_on);
+      return passed_on;
     }
     Call call;
   };

@@ -43,6 +43,7 @@ void Forecast::read_graph(Forwards& log, const IdsByTensor& ids) {
     }
     Forward* maker = log.maker_of(node);
     if (maker && std::exchange(last_maker, maker) != maker) forwards.insert(maker);
+    if (is_lookup(node)) lookups.push_back(&node);
     if (!is_custom_function(node)) return;
     const std::string name = node.name();
     has_new_function |= history_.known_functions.insert(name).second;
@@ -77,6 +78,12 @@ void Forecast::attribute_hidden_uses(const Forwards& log) {
       awaited_.push_back(use.id);
     }
   }
+}
+
+void Forecast::split(const TableUses& table) {
+  --states_[table.id].outer_accumulations;
+  awaited_.erase(std::find(awaited_.begin(), awaited_.end(), table.id));
+  awaited_.insert(awaited_.end(), table.others.size(), table.id);
 }
 
 bool Forecast::note_accumulated(int id) {

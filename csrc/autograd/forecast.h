@@ -10,7 +10,7 @@
 #include <set>
 #include <string>
 
-#include "autograd/forwards.h"
+#include "autograd/table_uses.h"
 
 namespace flexreduce {
 
@@ -23,6 +23,9 @@ struct History {
   std::set<std::string> reentrant_functions{"CheckpointFunctionBackward"};
   std::set<std::string> known_functions;
   std::vector<bool> is_unpredictable;  // By id.
+  // By id, how often the last round accumulated into it, if that opened in an inner backward.
+  std::vector<int> inner_accumulations;
+  bool are_inner_accumulations_steady = false;  // The round before had the same counts.
 };
 
 class Forecast {
@@ -32,6 +35,10 @@ class Forecast {
 
   // Each id, once for every time that `note_accumulated` or `finished` will return it.
   const std::vector<int>& awaited() const { return awaited_; }
+  // Whether the outer graph gives this parameter a gradient.
+  bool has_accumulator(int id) const { return states_[id].outer_accumulations > 0; }
+  // The table's accumulator is no longer awaited, and the nodes of its dense part are.
+  void split(const TableUses& table);
   // Whether this accumulation was awaited.
   bool note_accumulated(int id);
   // The ids that were waiting for this one of `reentrant_nodes`.
@@ -41,6 +48,7 @@ class Forecast {
   std::set<Forward*, std::less<>> forwards;         // Those that made the graph.
   std::vector<std::pair<Node*, int>> accumulators;  // With their ids.
   std::vector<Node*> reentrant_nodes;
+  std::vector<Node*> lookups;
   // A custom Function that is new here may re-enter, or issue collectives of its own.
   bool has_new_function = false;
 

@@ -6,11 +6,11 @@ namespace flexreduce {
 
 template <class Call>
 auto Observer::as_hook(Call call) {
-  return [weak = weak_from_this(), call = std::move(call)] {
+  return [weak = weak_from_this(), call = std::move(call)](auto&&... arguments) {
     const std::shared_ptr<Observer> self = weak.lock();
     if (!self || self->is_detached_) return;
     try {
-      call(*self);
+      call(*self, arguments...);
     } catch (...) {
       self->hook_raised(std::current_exception());
       throw;
@@ -96,23 +96,33 @@ bool Observer::tracks(const at::Tensor& parameter) const {
 }
 
 std::unique_ptr<HookedNode> Observer::hook_accumulator(NodePtr node, int id) {
-  const void* before = add_pre_hook(*node, as_hook([id](Observer& self) {
-    // Only a task's first accumulation can open a round, so later ones skip the coordinator.
-    if (self.last_accumulating_task_ != current_task()) {
-      self.reached(nullptr);
-      self.last_accumulating_task_ = current_task();
-    }
-    self.before_accumulating(id);
-  }));
-  const void* after = add_post_hook(*node, as_hook([id](Observer& self) {
-    self.after_accumulating(id);
-    std::unique_lock lock(self.mutex_);
-    const bool was_awaited =
-        self.round_ && self.round_->forecast && self.round_->forecast->note_accumulated(id);
-    lock.unlock();
-    if (was_awaited) self.mark_ready(id);
-  }));
+  const void* before =
+      add_pre_hook(*node, as_hook([id](Observer& self, const variable_list& taken) {
+        // Only a task's first accumulation can open a round, so later ones skip the coordinator.
+        if (self.last_accumulating_task_ != current_task()) {
+          self.reached(nullptr);
+          self.last_accumulating_task_ = current_task();
+        }
+        if (!self.has_taken_all_parts(id, taken[0])) self.before_accumulating(id);
+      }));
+  const void* after = add_post_hook(
+      *node, as_hook([id](Observer& self, const variable_list& taken, variable_list&) {
+        if (self.has_taken_all_parts(id, taken[0])) return;
+        self.after_accumulating(id);
+        if (self.note_accumulated(id)) self.mark_ready(id);
+      }));
   return std::make_unique<HookedNode>(std::move(node), before, after);
+}
+
+// Returns whether the accumulation was awaited.
+bool Observer::note_accumulated(int id) {
+  const std::lock_guard lock(mutex_);
+  if (!round_) return false;
+  if (round_->forecast) return round_->forecast->note_accumulated(id);
+  std::vector<int>& counts = round_->inner_accumulations;
+  counts.resize(tracked_.size());
+  return ++counts[id] <=
+         (id < static_cast<int>(round_->awaited_counts.size()) ? round_->awaited_counts[id] : 0);
 }
 
 void Observer::set_armed(bool is_armed) {
@@ -250,12 +260,20 @@ std::shared_ptr<Forecast> Observer::follow_task(bool trusts_hidden_uses) {
   return forecast;
 }
 
-void Observer::follow_inner_task() {
+std::optional<std::vector<int>> Observer::follow_inner_task(bool may_predict) {
   const std::lock_guard lock(mutex_);
   follow_task(true);
+  if (!may_predict) return std::nullopt;
+  round_->awaited_counts = history_.inner_accumulations;
+  std::vector<int> ids;
+  for (size_t id = 0; id < round_->awaited_counts.size(); ++id) {
+    ids.insert(ids.end(), round_->awaited_counts[id], static_cast<int>(id));
+  }
+  return ids;
 }
 
-Observer::Expected Observer::follow_outermost_task(bool trusts_hidden_uses) {
+Observer::Expected Observer::follow_outermost_task(bool trusts_hidden_uses,
+                                                   c10::function_ref<bool(int)> may_split) {
   const std::lock_guard lock(mutex_);
   const std::shared_ptr<Forecast> forecast = follow_task(trusts_hidden_uses);
   round_->forecast = forecast;
@@ -263,7 +281,8 @@ Observer::Expected Observer::follow_outermost_task(bool trusts_hidden_uses) {
     Node& node = *forecast->reentrant_nodes[at];
     // Without the hook, the node's buckets merely wait for the close.
     if (may_be_running_post_hooks(node)) continue;
-    add_post_hook(node, as_hook([weak = std::weak_ptr(forecast), at](Observer& self) {
+    add_post_hook(node, as_hook([weak = std::weak_ptr(forecast), at](
+                                    Observer& self, const variable_list&, variable_list&) {
                     std::unique_lock lock(self.mutex_);
                     const std::shared_ptr<Forecast> own = weak.lock();
                     if (!own || own->task != current_task()) return;
@@ -272,7 +291,46 @@ Observer::Expected Observer::follow_outermost_task(bool trusts_hidden_uses) {
                     for (int id : ready) self.mark_ready(id);
                   }));
   }
-  return {forecast->awaited(), forecast->has_new_function};
+  std::vector<TableUses> tables;
+  // With grad mode on, `.grad` has to keep the graph that autograd's own sum would give it.
+  if (!at::GradMode::is_enabled()) {
+    tables = find_table_uses(forecast->lookups, *ids_, [&](int id) {
+      return forecast->has_accumulator(id) && may_split(id);
+    });
+  }
+  for (const TableUses& table : tables) {
+    forecast->split(table);
+    for (Node* node : table.lookups) hook_table_use(*node, table, TablePart::kLookup);
+    for (Node* node : table.others) hook_table_use(*node, table, TablePart::kDense);
+  }
+  return {forecast->awaited(), forecast->has_new_function, std::move(tables)};
+}
+
+void Observer::hook_table_use(Node& node, const TableUses& table, TablePart part) {
+  const auto take_part = [task = current_task(), &node, id = table.id,
+                          accumulator = table.accumulator,
+                          part](Observer& self, const variable_list&, variable_list& given) {
+    if (task != current_task()) return;  // The graph was retained, and this is a later backward.
+    for (size_t at = 0; at < given.size() && !has_other_hooks(*accumulator); ++at) {
+      if (node.next_edge(at).function.get() != accumulator || !given[at].defined()) continue;
+      if (!self.add_to_table(id, given[at], part)) continue;
+      given[at].reset();
+      const std::lock_guard lock(self.mutex_);
+      if (self.round_) self.round_->split_tables.insert(id);
+      self.split_task_ = task;
+    }
+    if (part == TablePart::kDense) self.mark_ready(id);
+  };
+  add_post_hook(node, as_hook(take_part));
+}
+
+// For a running accumulator, which then has nothing to do.
+bool Observer::has_taken_all_parts(int id, const at::Tensor& remainder) {
+  if (split_task_ != current_task()) return false;
+  const std::lock_guard lock(mutex_);
+  if (!round_ || !round_->split_tables.count(id)) return false;
+  if (has_other_hooks(*torch::autograd::get_current_node())) refuse_late_hook(id);
+  return !remainder.defined();
 }
 
 // The graph holds an accumulator that the parameter has since replaced, or that is new to us.
@@ -290,9 +348,20 @@ void Observer::hook_replaced_accumulator(Node& accumulator, int id) {
 
 void Observer::end_round() {
   const std::lock_guard lock(mutex_);
+  if (round_) {
+    const std::vector<int>& counts = round_->inner_accumulations;
+    history_.are_inner_accumulations_steady =
+        !round_->forecast && history_.inner_accumulations == counts;
+    history_.inner_accumulations = counts;
+  }
   round_.reset();
   armed_for_.reset();
   last_accumulating_task_ = kNoTask;
+}
+
+bool Observer::take_inner_steadiness() {
+  const std::lock_guard lock(mutex_);
+  return std::exchange(history_.are_inner_accumulations_steady, false);
 }
 
 void Observer::note_reentry(const Node& node) {

@@ -11,6 +11,7 @@
 
 #include "autograd/forecast.h"
 #include "schedule/round_state.h"
+#include "schedule/tables.h"
 
 namespace flexreduce {
 
@@ -27,7 +28,7 @@ struct BypassingGraph {
 };
 
 // Its methods may be called from any thread, without the GIL. It holds no lock while it calls the
-// virtual ones, except `refuse_moved`, which only throws.
+// virtual ones, except those that only throw.
 class Observer : public std::enable_shared_from_this<Observer> {
  public:
   virtual ~Observer() = default;
@@ -64,11 +65,17 @@ class Observer : public std::enable_shared_from_this<Observer> {
   struct Expected {
     std::vector<int> ids;
     bool has_new_function;
+    std::vector<TableUses> tables;  // Those that are split in this round.
   };
-  Expected follow_outermost_task(bool trusts_hidden_uses);
-  // The same for a task that shows only a part of the backward, so that nothing is predicted.
-  void follow_inner_task();
+  Expected follow_outermost_task(bool trusts_hidden_uses,
+                                 c10::function_ref<bool(int id)> may_split);
+  // The same for a task that shows only a part of the backward, as when a cached contrastive loss
+  // runs one for each chunk from a hook. If it `may_predict`, it expects what the last round had.
+  std::optional<std::vector<int>> follow_inner_task(bool may_predict);
   void end_round();
+  // Whether the round that has just ended, and the one before, opened in an inner task and had the
+  // same accumulations. It answers once for each round.
+  bool take_inner_steadiness();
   // This node of the outermost task is running a backward that has reached the hooks.
   void note_reentry(const Node& node);
 
@@ -77,9 +84,12 @@ class Observer : public std::enable_shared_from_this<Observer> {
   virtual void reached(const Forward* output_of) = 0;
   virtual void before_accumulating(int id) = 0;
   virtual void after_accumulating(int id) = 0;
+  // Adds a part of a split table's gradient to `.grad`, or returns false to leave it to autograd.
+  virtual bool add_to_table(int id, const at::Tensor& gradient, TablePart part) = 0;
   virtual void mark_ready(int id) = 0;
   virtual void hook_raised(const std::exception_ptr& error) = 0;
   [[noreturn]] virtual void refuse_moved(int id, const std::string& was) = 0;
+  [[noreturn]] virtual void refuse_late_hook(int id) = 0;
 
  private:
   struct OutputHook;
@@ -96,11 +106,18 @@ class Observer : public std::enable_shared_from_this<Observer> {
   struct OpenRound {
     std::shared_ptr<Forecast> forecast;  // Null if the round opened in an inner task.
     std::vector<std::unique_ptr<HookedNode>> replaced_accumulators;
+    std::set<int> split_tables;  // Those of which a hook has taken a part.
+    // By id, for a round with no forecast.
+    std::vector<int> inner_accumulations;
+    std::vector<int> awaited_counts;
   };
 
   template <class Call>
   auto as_hook(Call call);
   std::unique_ptr<HookedNode> hook_accumulator(NodePtr node, int id);
+  bool note_accumulated(int id);
+  void hook_table_use(Node& node, const TableUses& table, TablePart part);
+  bool has_taken_all_parts(int id, const at::Tensor& remainder);
   void hook_output(const at::Tensor& output, Forward& forward);
   void unhook_unneeded_leaves();
   bool task_accumulates_here() const;
@@ -118,6 +135,7 @@ class Observer : public std::enable_shared_from_this<Observer> {
   std::optional<RoundKind> armed_for_;
   std::optional<OpenRound> round_;
   std::atomic<int> last_accumulating_task_ = kNoTask;
+  std::atomic<int> split_task_ = kNoTask;  // The latest in which a table was split.
   std::atomic<bool> is_sync_enabled_ = true;
   std::atomic<bool> is_detached_ = false;
 };

@@ -185,7 +185,12 @@ void Backward::open_round_if_involved(const std::shared_ptr<Wrapper>& wrapper,
   const auto note_round = c10::make_scope_exit([&] {
     if (wrapper->reducer.round()) participant(wrapper).part = Participant::kRound;
   });
-  wrapper->open_round_in_backward(*involvement.round, is_outermost_task);
+  Opening opening = Opening::kInOutermostTask;
+  if (!is_outermost_task) {
+    const bool is_alone = communications_.empty() && is_only_possible_round(*wrapper);
+    opening = is_alone ? Opening::kInInnerTaskAlone : Opening::kInInnerTask;
+  }
+  wrapper->open_round_in_backward(*involvement.round, opening);
   for (const Communication& earlier : communications_) report_communication(*wrapper, earlier);
 }
 

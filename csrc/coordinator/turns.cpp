@@ -186,6 +186,11 @@ void start_first_round(const Wrappers& open, Urgency urgency) {
   }
 }
 
+bool is_only_possible_round(const Wrapper& wrapper) {
+  return wrapper.reducer.number() > 0 && !needs_turn(wrapper) &&
+         wrapper.all_on_group().size() == Wrapper::all().size();
+}
+
 bool has_put_off_turn(const Wrappers& open) {
   const auto is_waiting = [](const auto& wrapper) {
     return wrapper->reducer.round()->state() == RoundState::kWaiting;

@@ -1,5 +1,7 @@
 #include "coordinator/wrapper.h"
 
+#include <c10/core/StreamGuard.h>
+
 #include "coordinator/backward.h"
 
 namespace flexreduce {
@@ -170,13 +172,27 @@ void Wrapper::open_round(RoundKind kind, HoldReason reason) {
   set_armed(false);
 }
 
-void Wrapper::open_round_in_backward(RoundKind kind, bool is_outermost_task) {
+void Wrapper::open_round_in_backward(RoundKind kind, Opening opening) {
   RECORD_USER_SCOPE("flexreduce::open");
-  open_round(kind, is_outermost_task ? HoldReason::kNone : HoldReason::kInnerBackward);
-  if (!is_outermost_task) return follow_inner_task();
-  const Expected expected = follow_outermost_task(reducer.transport().abilities().allows_repair);
+  if (opening != Opening::kInOutermostTask) {
+    open_round(kind, HoldReason::kInnerBackward);
+    const auto ids = follow_inner_task(opening == Opening::kInInnerTaskAlone &&
+                                       may_start_in_inner_task_ && !has_comm_hook());
+    if (!ids) return;
+    reducer.expect(*ids);
+    return start_round({}, hold_reason_ = HoldReason::kNone);
+  }
+  open_round(kind, HoldReason::kNone);
+  const Expected expected =
+      follow_outermost_task(!has_comm_hook(), [this](int id) { return reducer.may_split(id); });
   reducer.expect(expected.ids);
   if (expected.has_new_function) hold_reason_ = HoldReason::kNewFunction;
+  for (const TableUses& table : expected.tables) {
+    for (size_t at = 0; at < table.lookups.size(); ++at) {
+      const c10::OptionalStreamGuard on_stream_of_forward(table.lookups[at]->stream());
+      reducer.note_lookup(table.id, table.indices[at]);
+    }
+  }
 }
 
 bool Wrapper::is_auxiliary_backward(std::vector<int> ids, const Wrappers& others) {
@@ -253,6 +269,8 @@ void Wrapper::close_round(const std::optional<Fault>& failure) {
   mine.set_if(Summary::kKeepBuffers, !wants_buffers_ && kind != RoundKind::kJoined);
   mine.set_if(Summary::kHasOtherWrappers, has_other_wrappers());
   mine.set_if(Summary::kHasDigest, !digest_.empty());
+  mine.set_if(Summary::kPredictsNoInnerRound, !take_inner_steadiness());
+  may_start_in_inner_task_ = false;
   unused_.add_flags(mine, kind);
   UnusedParameters unused = std::exchange(unused_, {});  // After an error nothing is awaited.
   const EarlierMeans earlier_means = std::exchange(earlier_means_, {});
@@ -260,6 +278,9 @@ void Wrapper::close_round(const std::optional<Fault>& failure) {
   if (merged.has(Summary::kAuxiliary) && has_comm_hook()) {
     reducer.communicate([&] { earlier_means.restore(reducer.registry(), connection->channel()); });
   }
+  // All ranks start or none does, since a collective launches buckets only where they have started.
+  may_start_in_inner_task_ = !merged.has(Summary::kPredictsNoInnerRound) &&
+                             merged.collectives == 0 && !merged.has(Summary::kOtherCommunication);
   unused.learn(merged);
   unused_ = unused;
   if (merged.has(Summary::kHasDigest)) exchange_digests();
@@ -316,6 +337,11 @@ void Wrapper::after_accumulating(int id) {
   reducer.after_accumulating(id);
 }
 
+bool Wrapper::add_to_table(int id, const at::Tensor& gradient, TablePart part) {
+  const std::lock_guard lock(connection->mutex);
+  return reducer.add_to_table(id, gradient, part);
+}
+
 void Wrapper::mark_ready(int id) {
   const std::lock_guard lock(connection->mutex);
   reducer.mark_ready(id);
@@ -331,6 +357,14 @@ void Wrapper::refuse_moved(int id, const std::string& was) {
                        connection->ranks.my_name(),
                        " used it, and was moved or cast before backward. Place layers before the "
                        "forward, and leave them there until backward returns"));
+}
+
+void Wrapper::refuse_late_hook(int id) {
+  throw Fault(Fault::kRefused,
+              c10::str("a hook was put on '", reducer.registry().all()[id].name,
+                       "' during backward on ", connection->ranks.my_name(),
+                       ", and would see only a part of its gradient, since the rest has been sent. "
+                       "Register the hook before backward"));
 }
 
 }  // namespace flexreduce

@@ -20,6 +20,14 @@ struct JoinRules {
   bool has_other_joinables;
 };
 
+// Where in a backward a round opens.
+enum class Opening {
+  kInOutermostTask,
+  kInInnerTask,
+  // On every rank this round is the next, and the model has not yet communicated, so it may start.
+  kInInnerTaskAlone,
+};
+
 // Public methods are called with the connection's mutex held, apart from the Observer's own.
 class Wrapper final : public Observer {
  public:
@@ -73,7 +81,7 @@ class Wrapper final : public Observer {
   // `reason` is why this rank cannot launch during backward, if there is one.
   void open_round(RoundKind kind, HoldReason reason);
   // Opens the round in the current task, and reads its graph.
-  void open_round_in_backward(RoundKind kind, bool is_outermost_task);
+  void open_round_in_backward(RoundKind kind, Opening opening);
   // At the end of a backward that has had no round and is not under `no_sync`. `others` are the
   // wrappers that it did go through, which answer for the parameters that they share with this one.
   // `ids` are those in its graph, which a backward that failed may not all have reached.
@@ -107,9 +115,11 @@ class Wrapper final : public Observer {
   void reached(const Forward* output_of) override;
   void before_accumulating(int id) override;
   void after_accumulating(int id) override;
+  bool add_to_table(int id, const at::Tensor& gradient, TablePart part) override;
   void mark_ready(int id) override;
   void hook_raised(const std::exception_ptr& error) override;
   void refuse_moved(int id, const std::string& was) override;
+  void refuse_late_hook(int id) override;
 
   bool has_other_wrappers() const;
   bool has_comm_hook() const { return !reducer.transport().abilities().allows_repair; }
@@ -130,6 +140,7 @@ class Wrapper final : public Observer {
   std::string digest_;
   std::vector<std::string> exchanged_digests_;
   HoldReason hold_reason_ = HoldReason::kNone;  // Of the open round.
+  bool may_start_in_inner_task_ = false;        // The same on every rank.
   bool are_buffers_due_ = false;
   bool wants_buffers_ = false;
   bool has_futures_ = false;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "gradients/bucket_storages.h"
+#include "gradients/lookups.h"
 #include "gradients/streams.h"
 #include "gradients/update_watch.h"
 #include "host/connection.h"
@@ -34,6 +35,11 @@ class TensorMover final : public GradientMover {
   void before_user_hook(Parameter& parameter);
   void after_accumulating(Parameter& parameter);
 
+  // For a split table, whose gradient comes in parts and not through its accumulator.
+  void note_lookup(int table, const at::Tensor& indices) { lookups_[table].add(indices); }
+  static bool can_add(Parameter& table, const at::Tensor& gradient);
+  void add_to_table(Parameter& table, const at::Tensor& gradient, TablePart part);
+
   // Ends a round that raised on every rank: what was not repaired stays in the local gradient.
   void keep_leftovers();
   // Ends a round whose buckets may never arrive: gradients that are in flight become None.
@@ -49,6 +55,8 @@ class TensorMover final : public GradientMover {
   void do_own_share() override { transport_->do_own_share(); }
   void publish(const Bits& slots) override;
   std::vector<Item> agree_on_new_parameters() override;
+  Bits rows_looked_up(int table) override;
+  void sum_rows(const Rows& rows, int divisor) override;
   void repair(const Bits& dense, const Bits& sparse, int divisor) override;
 
  private:
@@ -72,9 +80,16 @@ class TensorMover final : public GradientMover {
     at::Tensor rest;  // What `.grad` holds beyond `sent`, as of the close.
     UpdateWatch update_watch;
   };
-  struct Packing;
+  struct Packing {
+    BucketStorage& buffer;
+    c10::ScalarType from;
+    std::vector<Span> spans;
+    std::vector<at::Tensor> copies;  // Of the gradients that a kernel could not read as they were.
+  };
 
   const Layout& layout() const { return schedule_.layout(); }
+  void set_aside_or_join(Parameter& parameter);
+  bool has_only_rows(Parameter& parameter) const;
   at::Tensor sendable(Parameter& parameter) const;
   bool can_live_in_slot(const Parameter& parameter, const at::Tensor& gradient) const;
   Packing prepare(int bucket, const std::vector<Write>& writes);
@@ -82,6 +97,8 @@ class TensorMover final : public GradientMover {
   void finish_sending();
   void add_slots_of_other_replicas(Bits& sent);
   void publish_bucket(int bucket, const Bits& sent);
+  void sum_rows_of_one_kind(const Rows& rows, double scale);
+  void publish_zeros(Parameter& table);
   void repair_dense(const std::vector<int>& indices, double scale);
   void check_can_receive(const Parameter& parameter) const;
 
@@ -97,7 +114,8 @@ class TensorMover final : public GradientMover {
   std::vector<Entry> entries_;       // By index.
   std::vector<at::Tensor> written_;  // The buckets on accelerators that this round has packed.
   Bits averaged_;
-  bool has_packed_early_ = false;
+  std::map<int, Lookups> lookups_;      // By index.
+  bool has_written_gradients_ = false;  // On a stream that autograd does not know to follow.
   int64_t sparse_bytes_ = 0;
 };
 

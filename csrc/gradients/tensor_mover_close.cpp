@@ -95,6 +95,10 @@ std::optional<std::string> TensorMover::summarise(Summary& summary) {
     entry.rest = gradient;
     Streams::protect(gradient);  // The repair reads it on this stream, and then frees it.
     if (averaged_[index]) continue;
+    if (has_only_rows(parameter)) {
+      summary.rows.set(index);
+      continue;
+    }
     (gradient.is_sparse() ? summary.sparse : summary.leftover).set(index);
     if (!abilities.allows_repair && !gradient.is_sparse() && layout().slotted()[index]) {
       refuse(parameter,
@@ -103,6 +107,7 @@ std::optional<std::string> TensorMover::summarise(Summary& summary) {
              "remove the hook");
     }
   }
+  for (const auto& entry : lookups_) summary.looked_up.set(entry.first);
   if (abilities.averages_beyond_group) add_slots_of_other_replicas(summary.sent);
   if (updated && connection_.ranks.size() > 1) {
     error =
@@ -232,7 +237,7 @@ void TensorMover::repair_dense(const std::vector<int>& indices, double scale) {
   pack(first.device, first.real_dtype(), flat.scalar_type(), scale, spans);
   sources.clear();
   if (count > 0) group_.start_sum(flat);
-  group_.finish_sums();
+  group_.finish_started();
   if (has_joined_) return;
 
   Delivery delivery(flat);

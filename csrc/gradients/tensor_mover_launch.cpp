@@ -23,13 +23,6 @@ bool is_part_of_flat_buffer(const Parameter& parameter, const at::Tensor& gradie
 
 }  // namespace
 
-struct TensorMover::Packing {
-  BucketStorage& buffer;
-  c10::ScalarType from;
-  std::vector<Span> spans;
-  std::vector<at::Tensor> copies;  // Of the gradients that a kernel could not read as they were.
-};
-
 TensorMover::TensorMover(Context context, RoundKind kind, std::vector<c10::Stream> caller_streams)
     : registry_(context.registry),
       schedule_(context.schedule),
@@ -60,10 +53,16 @@ void TensorMover::before_accumulating(Parameter& parameter) {
   Entry& entry = entries_[parameter.index];
   entry.is_accumulating = true;
   entry.update_watch.before_accumulating(parameter);
+  lookups_.erase(parameter.index);  // This part of a table's gradient may have any rows.
+  set_aside_or_join(parameter);
+}
+
+void TensorMover::set_aside_or_join(Parameter& parameter) {
+  Entry& entry = entries_[parameter.index];
   if (entry.sent.defined() && !entry.is_aside && parameter.grad().is_same(entry.sent)) {
     parameter.grad().reset();
     entry.is_aside = true;
-  } else if (has_packed_early_ && parameter.grad().defined()) {
+  } else if (has_written_gradients_ && parameter.grad().defined()) {
     // Autograd is about to add to a slot that another stream may still be filling.
     streams_.join(parameter.signature.device);
   }
@@ -86,7 +85,7 @@ at::Tensor TensorMover::sendable(Parameter& parameter) const {
   if (has_joined_ || entries_[parameter.index].is_accumulating) return {};
   const at::Tensor& gradient = parameter.grad();
   const bool is_dense = gradient.defined() && gradient.layout() == at::kStrided;
-  return is_dense && parameter.is_agreed ? gradient : at::Tensor();
+  return is_dense && parameter.is_agreed && !has_only_rows(parameter) ? gradient : at::Tensor();
 }
 
 bool TensorMover::can_live_in_slot(const Parameter& parameter, const at::Tensor& gradient) const {
@@ -177,14 +176,17 @@ void TensorMover::pack_early(int bucket) {
   const at::Tensor& flat = packing.buffer.flat();
   pack(flat.device(), packing.from, flat.scalar_type(), 1, packing.spans);
   for (const Write& write : writes) move_into_slot(packing.buffer, write);
-  has_packed_early_ = true;
+  has_written_gradients_ = true;
 }
 
 void TensorMover::launch(int bucket, const Plan& plan, int divisor) {
   std::vector<Write> writes;
   writes.reserve(layout().buckets()[bucket].parameters.size());
   for (int index : layout().buckets()[bucket].parameters) {
-    if (plan[index]) writes.push_back({index, sendable(registry_[index])});
+    if (!plan[index]) continue;
+    averaged_.reset(index);
+    const bool is_taken = plan.takes_from(connection_.ranks.rank, index);
+    writes.push_back({index, is_taken ? sendable(registry_[index]) : at::Tensor()});
   }
   if (writes.empty()) return;
 

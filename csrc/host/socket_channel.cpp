@@ -41,6 +41,11 @@ void SocketChannel::progress() {
   take_hops();
 }
 
+bool SocketChannel::has_result() {
+  pump(std::chrono::milliseconds(0));
+  return wait_for(0);
+}
+
 Bytes SocketChannel::end() {
   wait_for(std::numeric_limits<double>::infinity());
   return std::move(merged_);

@@ -24,6 +24,7 @@ class SocketChannel final : public Channel {
                 WaitMonitor& monitor);
 
   void progress() override;
+  bool has_result() override;
   bool wait_for(double seconds) override;
   bool is_apart_from_group() const override { return true; }
 

@@ -23,6 +23,11 @@ class Bits {
     if (index / 8 >= bytes_.size()) bytes_.resize(index / 8 + 1);
     bytes_[index / 8] |= static_cast<char>(1 << index % 8);
   }
+  void reset(size_t index) {
+    if (!(*this)[index]) return;
+    bytes_[index / 8] ^= static_cast<char>(1 << index % 8);
+    trim();
+  }
   bool any() const { return !bytes_.empty(); }
   int count() const {
     int members = 0;
@@ -35,6 +40,8 @@ class Bits {
     return static_cast<int>(8 * at) + __builtin_ctz(static_cast<unsigned char>(bytes_[at]));
   }
   const Bytes& bytes() const { return bytes_; }
+  // With room for the numbers below `end`, which all members must be.
+  Bytes padded(size_t end) const { return bytes_ + Bytes((end + 7) / 8 - bytes_.size(), '\0'); }
 
   bool operator==(const Bits& other) const { return bytes_ == other.bytes_; }
   Bits operator|(const Bits& other) const {
@@ -49,8 +56,10 @@ class Bits {
 
   template <class Visit>
   void for_each(Visit&& visit) const {
-    for (size_t index = 0; index < 8 * bytes_.size(); ++index) {
-      if ((*this)[index]) visit(static_cast<int>(index));
+    for (size_t at = 0; at < bytes_.size(); ++at) {
+      for (unsigned rest = static_cast<unsigned char>(bytes_[at]); rest != 0; rest &= rest - 1) {
+        visit(static_cast<int>(8 * at) + __builtin_ctz(rest));
+      }
     }
   }
 

@@ -56,6 +56,8 @@ class Channel {
     begin(topic, std::move(mine));
   }
   virtual void progress() {}
+  // Whether waiting longer would not make `finish` any quicker. It does not wait either.
+  virtual bool has_result() { return true; }
   Bytes finish() {
     ++finished_;
     return end();

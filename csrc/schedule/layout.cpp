@@ -88,38 +88,4 @@ double Layout::delay(const std::vector<int>& arrivals) const {
   return now > 0 ? waited / (now * now) : 0;
 }
 
-Bits Layout::with_small_gaps(const Bits& wanted, int64_t gap_bytes) const {
-  Bits plan = wanted & slotted_;
-  for (const Bucket& bucket : buckets_) {
-    const Slot* previous = nullptr;
-    for (int parameter : bucket.parameters) {
-      if (!wanted[parameter]) continue;
-      const Slot& next = slots_[parameter];
-      if (previous &&
-          (next.offset - previous->offset - previous->count) * bucket.element_bytes <= gap_bytes) {
-        for (int at = previous->index_in_bucket + 1; at < next.index_in_bucket; ++at) {
-          plan.set(bucket.parameters[at]);
-        }
-      }
-      previous = &next;
-    }
-  }
-  return plan;
-}
-
-std::vector<Run> Layout::runs(int bucket, const Bits& plan) const {
-  std::vector<Run> runs;
-  bool in_run = false;
-  for (int parameter : buckets_[bucket].parameters) {
-    const Slot& next = slots_[parameter];
-    if (next.count == 0) continue;
-    if (plan[parameter]) {
-      if (!in_run) runs.push_back({next.offset, 0});
-      runs.back().count = next.offset + next.count - runs.back().offset;
-    }
-    in_run = plan[parameter];
-  }
-  return runs;
-}
-
 }  // namespace flexreduce

@@ -14,6 +14,7 @@ struct Item {
   int kind;
   int64_t count;
   int element_bytes;
+  int64_t rows = 0;  // If it is a contiguous matrix, as an embedding table is.
 
   int64_t bytes() const { return count * element_bytes; }
 };
@@ -39,11 +40,6 @@ struct Bucket {
   int element_bytes = 0;
 };
 
-struct Run {
-  int64_t offset;
-  int64_t count;
-};
-
 class Layout {
  public:
   // Adds buckets for the parameters in `order`, which is the order of their expected arrival.
@@ -57,12 +53,6 @@ class Layout {
   bool groups_like(const Layout& other) const;
   // How long the average byte of these arrivals waits for its launch, as a share of the backward.
   double delay(const std::vector<int>& arrivals) const;
-
-  // Returns `wanted`, plus the slots in each gap of at most `gap_bytes`, since sending those costs
-  // less than one more all-reduce.
-  Bits with_small_gaps(const Bits& wanted, int64_t gap_bytes) const;
-  // The stretches of a bucket that hold the planned slots.
-  std::vector<Run> runs(int bucket, const Bits& plan) const;
 
  private:
   void add_bucket(const std::vector<int>& parameters, const std::vector<Item>& items,

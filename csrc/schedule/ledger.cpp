@@ -18,13 +18,16 @@ void Ledger::add(const Outcome& outcome, const std::vector<Item>& items, RoundSt
   last.buckets_launched = outcome.buckets;
   last.buckets_launched_early = outcome.early_buckets;
   usage.resize(items.size());
-  const Bits anywhere = outcome.merged.sent | outcome.merged.leftover | outcome.merged.sparse;
-  const Bits here = outcome.mine.sent | outcome.mine.leftover | outcome.mine.sparse;
+  const auto used = [](const Summary& by) { return by.sent | by.leftover | by.sparse | by.rows; };
+  const Bits anywhere = used(outcome.merged), here = used(outcome.mine);
   for (size_t index = 0; index < items.size(); ++index) {
     const int64_t bytes = items[index].bytes();
-    const int64_t sent = outcome.travelled[index] * bytes;
+    int64_t sent = outcome.travelled[index] * bytes;
+    if (const auto rows = outcome.rows.find(static_cast<int>(index)); rows != outcome.rows.end()) {
+      sent += bytes / items[index].rows * rows->second.count();
+    }
     const int64_t repaired = outcome.repaired[index] * bytes;
-    const int64_t skipped = sent + repaired == 0 ? outcome.slotted[index] * bytes : 0;
+    const int64_t skipped = std::max<int64_t>(0, outcome.slotted[index] * bytes - sent - repaired);
     last.bytes_sent += sent;
     last.bytes_repaired += repaired;
     last.bytes_skipped += skipped;

@@ -59,6 +59,12 @@ void Round::end_accumulating(int parameter) {
   if (const int bucket = schedule_.layout().bucket_of(parameter); bucket >= 0) --pending_[bucket];
 }
 
+void Round::end_accumulating_rows(int table) {
+  looked_up_.set(table);
+  if (handle(RoundEvent::kGradient) == RoundState::kWaiting) return;
+  --pending_[schedule_.layout().bucket_of(table)];
+}
+
 void Round::mark_ready(int parameter) {
   const RoundState state = handle(RoundEvent::kGradient);
   note_ready_at(parameter);
@@ -66,11 +72,27 @@ void Round::mark_ready(int parameter) {
   if (state == RoundState::kWaiting || bucket < 0) return;
   if (channel_->is_running()) channel_->progress();
   --pending_[bucket];
-  if (state == RoundState::kLaunching) {
-    while (is_next_bucket_due() && pending_[next_bucket_] == 0) launch_until(next_bucket_ + 1);
+  if (state == RoundState::kLaunching && should_launch_now()) {
+    launch_ready_buckets();
   } else if (pending_[bucket] == 0 && bucket >= next_bucket_) {
     mover_.pack_early(bucket);
   }
+}
+
+// Backward goes on while a slower rank's part of the plan is missing. The order of the buckets and
+// the model's collectives is the same either way, since each of those waits for the plan. A static
+// graph may have communication that cannot be seen, so there no launch may depend on timing.
+bool Round::should_launch_now() {
+  if (plan_ || schedule_.has_static_graph()) return true;
+  if (!is_next_bucket_due() || pending_[next_bucket_] > 0) return true;
+  // After the last gradient, nothing would launch the buckets before the close.
+  const bool is_last =
+      std::all_of(pending_.begin(), pending_.end(), [](int count) { return count == 0; });
+  return is_last || channel_->has_result();
+}
+
+void Round::launch_ready_buckets() {
+  while (is_next_bucket_due() && pending_[next_bucket_] == 0) launch_until(next_bucket_ + 1);
 }
 
 void Round::note_ready_at(int parameter) {
@@ -102,6 +124,7 @@ void Round::before_other_communication() {
   const RoundState state =
       handle(is_harmless ? RoundEvent::kCollective : RoundEvent::kOtherCommunication);
   if (state == RoundState::kLaunching || state == RoundState::kPaused) agreed_plan();
+  if (state == RoundState::kLaunching) launch_ready_buckets();  // They may have lacked the plan.
   if (state != state_) hold_reason_ = HoldReason::kOtherCommunication;
   ++other_communications_;
 }
@@ -116,13 +139,15 @@ void Round::launch_until(int end) {
   for (; next_bucket_ < end; ++next_bucket_) mover_.launch(next_bucket_, agreed_plan(), divisor_);
 }
 
-void Round::ask_for_plan(const Bits& wanted) { channel_->start(Topic::kPlan, wanted.bytes()); }
+void Round::ask_for_plan(const Bits& wanted) {
+  channel_->start(Topic::kPlan, schedule_.encode_held(wanted, channel_->ranks));
+}
 
 const Plan& Round::agreed_plan() {
   if (!plan_) plan_ = schedule_.standing_plan();
   if (!plan_) {
     if (!channel_->is_running()) ask_for_plan(mover_.with_gradient());
-    plan_ = schedule_.plan_for(Bits(channel_->finish()));
+    plan_ = schedule_.plan_for(Holders::decode(channel_->finish(), schedule_.items().size()));
   }
   return *plan_;
 }

@@ -19,7 +19,7 @@ class GradientMover {
  public:
   virtual ~GradientMover() = default;
 
-  // The parameters that have a dense gradient now.
+  // The parameters that have a dense gradient now, unless it is known to be zero in most rows.
   virtual Bits with_gradient() = 0;
   // The parameters that have left the module, and have no gradient.
   virtual Bits removed() = 0;
@@ -35,6 +35,10 @@ class GradientMover {
   virtual void publish(const Bits& slots) = 0;
   // Agrees on new and changed parameters, and returns all items. Throws on every rank or on none.
   virtual std::vector<Item> agree_on_new_parameters() = 0;
+  // The rows of a table that this rank has looked up.
+  virtual Bits rows_looked_up(int table) = 0;
+  // Adds the mean of what was left over of these tables, which is zero in all other rows.
+  virtual void sum_rows(const Rows& rows, int divisor) = 0;
   // Adds the mean of what was left over.
   virtual void repair(const Bits& dense, const Bits& sparse, int divisor) = 0;
 };
@@ -46,6 +50,7 @@ struct Outcome {
   Bits slotted;
   Bits travelled;
   Bits repaired;
+  Rows rows;  // Those that travelled.
   std::vector<int> marks;
   int buckets = 0;        // Those in which something travelled.
   int early_buckets = 0;  // Those of them that launched before the close.
@@ -65,6 +70,8 @@ class Round {
   // These bracket an accumulation, during which the parameter's bucket is not ready.
   void begin_accumulating(int parameter);
   void end_accumulating(int parameter);
+  // In place of that, for the gradient of a split table's lookup, which no bucket waits for.
+  void end_accumulating_rows(int table);
   void mark_ready(int parameter);
   // The model is about to issue a collective of its own, on a group that holds all our ranks.
   void before_collective();
@@ -85,6 +92,8 @@ class Round {
   RoundState handle(RoundEvent event);
   int bucket_count() const { return static_cast<int>(schedule_.layout().buckets().size()); }
   bool is_next_bucket_due() const;
+  bool should_launch_now();
+  void launch_ready_buckets();
   void launch_until(int end);
   void note_ready_at(int parameter);
   void ask_for_plan(const Bits& wanted);
@@ -95,6 +104,7 @@ class Round {
   std::vector<int> last_arrivals() const;
   void count_traffic(Outcome& outcome, int first_bucket_at_close) const;
   void raise_any_error(const Summary& merged, const std::optional<Fault>& error);
+  Rows agree_on_rows(const Bits& tables);
   void repair_and_learn(Outcome& outcome, const Bits& removed);
 
   Schedule& schedule_;
@@ -112,6 +122,7 @@ class Round {
   int next_bucket_ = 0;
   std::optional<Plan> plan_;
   std::vector<int> arrivals_;
+  Bits looked_up_;
   uint32_t collectives_ = 0;
   uint32_t other_communications_ = 0;
   std::vector<uint32_t> ready_at_;  // By parameter, the count of collectives when it last arrived.

@@ -37,6 +37,9 @@ Outcome Round::close(uint16_t flags, const std::optional<Fault>& failure) {
 
   std::optional<Fault> error = failure;
   const std::optional<std::string> refusal = mover_.summarise(mine);
+  if (schedule_.wants_holders_at_close()) {
+    mine.holders = schedule_.encode_held(mine.sent | mine.leftover, channel_->ranks);
+  }
   if (refusal && !error) error.emplace(Fault::kRefused, *refusal);
   mine.set_if(Summary::kError, error.has_value());
   mine.set_if(Summary::kReorder, !error && schedule_.observe_arrivals(last_arrivals()));
@@ -66,6 +69,7 @@ Summary Round::begin_summary(uint16_t flags, bool has_failed) const {
   summary.set_if(Summary::kBackward, kind_ == RoundKind::kBackward);
   summary.set_if(Summary::kRepeat, kind_ == RoundKind::kRepeat);
   summary.set_if(Summary::kAuxiliary, kind_ == RoundKind::kAuxiliary);
+  summary.accumulated = looked_up_;
   for (int parameter : arrivals_) summary.accumulated.set(parameter);
   // A rank that learns of its round only in an inner backward cannot launch by the count.
   const bool missed_collectives = hold_reason_ == HoldReason::kInnerBackward && collectives_ > 0;
@@ -92,6 +96,8 @@ void Round::check_collectives_match(const Summary& mine, const Summary& merged) 
 std::vector<int> Round::last_arrivals() const {
   std::vector<int> last;
   std::vector<bool> seen(schedule_.items().size());
+  // The dense part of a table that is only being tried says nothing of where its slot belongs.
+  (looked_up_ - schedule_.tables().split()).for_each([&](int table) { seen[table] = true; });
   for (auto parameter = arrivals_.rbegin(); parameter != arrivals_.rend(); ++parameter) {
     if (!seen[*parameter]) last.push_back(*parameter);
     seen[*parameter] = true;
@@ -127,8 +133,11 @@ void Round::raise_any_error(const Summary& merged, const std::optional<Fault>& e
 void Round::count_traffic(Outcome& outcome, int first_bucket_at_close) const {
   const Layout& layout = schedule_.layout();
   outcome.slotted = layout.slotted();
-  outcome.travelled = schedule_.policy().skips_missing ? outcome.merged.sent : *plan_;
+  outcome.travelled = schedule_.policy().skips_missing ? outcome.merged.sent : plan_->slots();
   outcome.marks = arrivals_;
+  looked_up_.for_each([&](int table) {
+    if (!std::count(arrivals_.begin(), arrivals_.end(), table)) outcome.marks.push_back(table);
+  });
   const auto travelled = [&outcome](int parameter) { return outcome.travelled[parameter]; };
   for (int bucket = 0; bucket < bucket_count(); ++bucket) {
     const std::vector<int>& parameters = layout.buckets()[bucket].parameters;
@@ -138,25 +147,48 @@ void Round::count_traffic(Outcome& outcome, int first_bucket_at_close) const {
   }
 }
 
+Rows Round::agree_on_rows(const Bits& tables) {
+  Rows rows;
+  if (!tables.any()) return rows;
+  Bytes message;
+  tables.for_each([&](int table) {
+    message += mover_.rows_looked_up(table).padded(schedule_.items()[table].rows);
+  });
+  message = channel_->exchange(Topic::kDetail, std::move(message));
+  size_t start = 0;
+  tables.for_each([&](int table) {
+    const size_t width = (schedule_.items()[table].rows + 7) / 8;
+    rows[table] = Bits(std::string_view(message).substr(start, width));
+    start += width;
+  });
+  return rows;
+}
+
 void Round::repair_and_learn(Outcome& outcome, const Bits& removed) {
   Summary& mine = outcome.mine;
   Summary& merged = outcome.merged;
+  const Rows rows = agree_on_rows(merged.looked_up);
   if (merged.has(Summary::kNewParameters)) {
     schedule_.set_items(mover_.agree_on_new_parameters());
     const size_t parameters = schedule_.items().size();
     mover_.summarise(mine);
+    mine.holders.clear();  // Its sets have the old size.
     merged =
         Summary::decode(channel_->exchange(Topic::kClose, mine.encode(parameters)), parameters);
   }
 
   // Where some rank's gradient is dense, the sparse ones join it.
-  const Bits dense = merged.sent | merged.leftover;
+  const Bits dense = merged.sent | merged.leftover | merged.rows;
   outcome.repaired = merged.leftover | (merged.sparse & dense);
+  (merged.rows - outcome.repaired).for_each([&](int table) {
+    outcome.rows[table] = rows.at(table);
+  });
+  if (!outcome.rows.empty()) mover_.sum_rows(outcome.rows, divisor_);
   if (outcome.repaired.any() || merged.sparse.any()) {
     mover_.repair(outcome.repaired, merged.sparse - dense, divisor_);
   }
   if (merged.has(Summary::kRemovedParameters)) schedule_.drop_slots(removed, *channel_);
-  schedule_.learn(merged, dense, mine.has(Summary::kReorder), *channel_);
+  schedule_.learn(merged, rows, mine.has(Summary::kReorder), *channel_);
 }
 
 }  // namespace flexreduce

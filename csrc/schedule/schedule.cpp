@@ -6,7 +6,6 @@ namespace flexreduce {
 namespace {
 
 constexpr int kMostEqualRoundsNeeded = 64;
-constexpr int kBucketsPerGap = 64;
 // It is prime, so that a model that cycles through a few graphs is not always checked on the same.
 constexpr int kRoundsPerReview = 7;
 constexpr double kWorthwhileDelay = 0.05;
@@ -24,11 +23,13 @@ Schedule::Schedule(std::vector<Item> items, const Bits& slotted, Policy policy)
     : items_(std::move(items)), policy_(std::move(policy)), agreed_order_(items_.size()) {
   std::iota(agreed_order_.rbegin(), agreed_order_.rend(), 0);
   arrival_order_.reset(agreed_order_);
+  tables_.set_least_saving(policy_.least_saving_by_rows);
   adopt(lay_out(agreed_order_, slotted));
 }
 
 void Schedule::set_policy(Policy policy) {
   policy_ = std::move(policy);
+  tables_.set_least_saving(policy_.least_saving_by_rows);
   adopt(lay_out(agreed_order_, layout_.slotted()));
 }
 
@@ -57,13 +58,14 @@ HoldReason Schedule::reason_to_hold() const {
 }
 
 std::optional<Plan> Schedule::standing_plan() const {
-  if (policy_.skips_missing || policy_.has_fixed_layout) return layout_.slotted();
-  if (equal_rounds_ >= equal_rounds_needed_) return plan_for(last_dense_);
+  if (policy_.skips_missing || policy_.has_fixed_layout) return Plan(layout_.slotted());
+  if (equal_rounds_ >= equal_rounds_needed_) return plan_for(last_holders_);
   return std::nullopt;
 }
 
-Plan Schedule::plan_for(const Bits& wanted) const {
-  return layout_.with_small_gaps(wanted, policy_.sizes.capacities.back() / kBucketsPerGap);
+Bytes Schedule::encode_held(const Bits& held, const Ranks& ranks) const {
+  return Holders::encode(held, items_.size(), ranks.rank,
+                         policy_.costs.broadcast ? ranks.size() : 1);
 }
 
 bool Schedule::observe_arrivals(const std::vector<int>& arrivals) {
@@ -89,21 +91,43 @@ void Schedule::drop_slots(const Bits& removed, Channel& channel) {
   if (!(needed == layout_.slotted())) adopt(lay_out(agreed_order_, needed));
 }
 
-void Schedule::learn(const Summary& merged, const Bits& dense, bool proposed_order,
-                     Channel& channel) {
-  if (merged.least_graph_hash != merged.greatest_graph_hash) graphs_ = Graphs::kHaveDiffered;
-
-  if (dense == last_dense_) {
+void Schedule::learn_holders(const Summary& merged) {
+  Holders holders{merged.sent | merged.leftover,
+                  Holders::decode(merged.holders, items_.size()).single};
+  const bool has_same_plan = holders.held == last_holders_.held &&
+                             (holders.single == last_holders_.single ||
+                              plan_for(holders).roots() == plan_for(last_holders_).roots());
+  last_holders_ = std::move(holders);
+  if (has_same_plan) {
     equal_rounds_ = std::min(equal_rounds_ + 1, kMostEqualRoundsNeeded);
-  } else {
-    if (equal_rounds_ >= equal_rounds_needed_) {  // A standing plan was wrong: trust less.
-      equal_rounds_needed_ = std::min(2 * equal_rounds_needed_, kMostEqualRoundsNeeded);
-    }
-    equal_rounds_ = 0;
-    last_dense_ = dense;
+    return;
   }
+  if (equal_rounds_ >= equal_rounds_needed_) {  // A standing plan was wrong: trust less.
+    equal_rounds_needed_ = std::min(2 * equal_rounds_needed_, kMostEqualRoundsNeeded);
+  }
+  equal_rounds_ = 0;
+}
 
-  const Bits without_slot = dense - layout_.slotted();
+// A split table's slot moves to the front, and that of one that no longer is goes back to the end.
+void Schedule::learn_tables(const Summary& merged, const Rows& rows) {
+  const Bits before = tables_.split();
+  tables_.learn(merged, rows, items_);
+  if (tables_.split() == before) return;
+  const Bits first = tables_.split() - before, last = before - tables_.split();
+  std::stable_sort(agreed_order_.begin(), agreed_order_.end(),
+                   [&](int a, int b) { return last[a] - first[a] < last[b] - first[b]; });
+  arrival_order_.reset(agreed_order_);
+  equal_rounds_ = 0;
+  if (!is_layout_final()) adopt(lay_out(agreed_order_, layout_.slotted()));
+}
+
+void Schedule::learn(const Summary& merged, const Rows& rows, bool proposed_order,
+                     Channel& channel) {
+  did_graphs_differ_ = merged.least_graph_hash != merged.greatest_graph_hash;
+  if (did_graphs_differ_) graphs_ = Graphs::kHaveDiffered;
+  learn_holders(merged);
+
+  const Bits without_slot = last_holders_.held - layout_.slotted();
   if (is_layout_final()) {
     if (without_slot.any()) {
       Layout grown = layout_;
@@ -123,6 +147,7 @@ void Schedule::learn(const Summary& merged, const Bits& dense, bool proposed_ord
     arrival_order_.reset(agreed_order_);
     adopt(lay_out(agreed_order_, layout_.slotted() | without_slot));
   }
+  learn_tables(merged, rows);
   ++completed_rounds_;
 }
 

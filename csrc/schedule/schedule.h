@@ -9,13 +9,16 @@
 #include "schedule/channel.h"
 #include "schedule/collective_clock.h"
 #include "schedule/hold_reason.h"
-#include "schedule/layout.h"
-#include "schedule/summary.h"
+#include "schedule/plan.h"
+#include "schedule/tables.h"
 
 namespace flexreduce {
 
 struct Policy {
   BucketSizes sizes;
+  CallCosts costs;
+  // The least that an embedding table must save for only its rows to be sent, if they ever are.
+  std::optional<int64_t> least_saving_by_rows;
   // The transport itself skips slots that no rank has, so there is no plan to agree on.
   bool skips_missing = false;
   // Buckets go whole, and after the first round are only ever added: comm hooks keep state by them.
@@ -28,9 +31,6 @@ struct Policy {
   // is not so on a GPU, where anything that synchronises the device waits for the bucket.
   bool can_close_before_launching = false;
 };
-
-// The slots that travel in a round.
-using Plan = Bits;
 
 class Schedule {
  public:
@@ -49,6 +49,10 @@ class Schedule {
   const std::vector<Item>& items() const { return items_; }
   int64_t layout_version() const { return layout_version_; }
   const CollectiveClock& clock() const { return clock_; }
+  const Tables& tables() const { return tables_; }
+  bool may_split(int table) const {
+    return layout_.slotted()[table] && tables_.may_split(table, items_[table]);
+  }
   // Whether the user has promised equal graphs on all ranks, and no round has shown otherwise.
   bool has_static_graph() const { return graphs_ == Graphs::kPromised; }
   // Whether every rank is expected to communicate in the same order during backward.
@@ -60,8 +64,11 @@ class Schedule {
 
   // The plan, if it is known without asking the other ranks.
   std::optional<Plan> standing_plan() const;
-  // The plan that sends at least these slots.
-  Plan plan_for(const Bits& wanted) const;
+  Plan plan_for(const Holders& holders) const { return {layout_, holders, policy_.costs}; }
+  // This rank's message for `Holders::decode`.
+  Bytes encode_held(const Bits& held, const Ranks& ranks) const;
+  // Whether the close message is to say who held what. Equal graphs give no rank a gradient alone.
+  bool wants_holders_at_close() const { return policy_.costs.broadcast && did_graphs_differ_; }
 
   // Takes in this rank's arrivals, and says whether to ask for a new layout.
   bool observe_arrivals(const std::vector<int>& arrivals);
@@ -70,13 +77,15 @@ class Schedule {
   // Takes away the slots of the parameters that every rank has removed.
   void drop_slots(const Bits& removed, Channel& channel);
   void learn_collectives(const Summary& merged) { clock_.learn(merged); }
-  // Takes in a round that succeeded. `dense` is every dense gradient that any rank had.
-  void learn(const Summary& merged, const Bits& dense, bool proposed_order, Channel& channel);
+  // Takes in a round that succeeded.
+  void learn(const Summary& merged, const Rows& rows, bool proposed_order, Channel& channel);
 
  private:
   enum class Graphs { kAny, kPromised, kHaveDiffered };
 
   Layout lay_out(const std::vector<int>& order, const Bits& slotted) const;
+  void learn_holders(const Summary& merged);
+  void learn_tables(const Summary& merged, const Rows& rows);
   bool is_layout_final() const;
   void adopt(Layout layout);
 
@@ -94,7 +103,9 @@ class Schedule {
 
   int64_t next_reorder_round_ = 0;
   int64_t reorder_pause_ = 1;
-  Bits last_dense_;
+  Tables tables_;
+  bool did_graphs_differ_ = false;  // In the last round.
+  Holders last_holders_;
   int equal_rounds_ = 0;
   int equal_rounds_needed_ = 2;
 };

@@ -3,6 +3,13 @@
 #include "schedule/channel.h"
 
 namespace flexreduce {
+namespace {
+
+constexpr Bits Summary::* kSummarySets[] = {&Summary::sent,      &Summary::accumulated,
+                                            &Summary::leftover,  &Summary::sparse,
+                                            &Summary::looked_up, &Summary::rows};
+
+}  // namespace
 
 // The least of some numbers is the complement of the greatest of their complements.
 Bytes Summary::encode(size_t parameters) const {
@@ -10,12 +17,9 @@ Bytes Summary::encode(size_t parameters) const {
   message.maxima = {~least_graph_hash, greatest_graph_hash, collectives,
                     ~collectives_before_failure, ~fewest_collectives};
   message.maxima.insert(message.maxima.end(), ready_at.begin(), ready_at.end());
-  const size_t width = (parameters + 7) / 8;
   Bytes sets = to_bytes(std::vector{flags});
-  for (const Bits* set : {&sent, &accumulated, &leftover, &sparse}) {
-    sets.append(set->bytes()).append(width - set->bytes().size(), '\0');
-  }
-  message.bits = Bits(sets);  // This drops trailing zeros, which are usually the last two sets.
+  for (const auto set : kSummarySets) sets += (this->*set).padded(parameters);
+  message.bits = Bits(sets + holders);  // This drops trailing zeros, which most sets usually are.
   return message.encode();
 }
 
@@ -31,13 +35,14 @@ Summary Summary::decode(const Bytes& bytes, size_t parameters) {
 
   const size_t width = (parameters + 7) / 8;
   Bytes sets = message.bits.bytes();
-  sets.resize(sizeof summary.flags + 4 * width);
+  sets.resize(std::max(sets.size(), sizeof summary.flags + std::size(kSummarySets) * width));
   std::memcpy(&summary.flags, sets.data(), sizeof summary.flags);
   size_t at = sizeof summary.flags;
-  for (Bits* set : {&summary.sent, &summary.accumulated, &summary.leftover, &summary.sparse}) {
-    *set = Bits(std::string_view(sets).substr(at, width));
+  for (const auto set : kSummarySets) {
+    summary.*set = Bits(std::string_view(sets).substr(at, width));
     at += width;
   }
+  summary.holders = sets.substr(at);
   return summary;
 }
 

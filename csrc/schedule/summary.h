@@ -22,6 +22,8 @@ struct Summary {
     kRanBackward = 1024,      // The round is a backward's, of any kind.
     kFollowsForward = 2048,   // It is also the first since a synchronising forward.
     kHasDigest = 4096,        // Gradients were applied without a round, and are to be compared.
+    // The round does not show what the next will bring, if that opens in an inner backward.
+    kPredictsNoInnerRound = 8192,
   };
 
   bool has(Flag flag) const { return flags & flag; }
@@ -44,6 +46,9 @@ struct Summary {
   Bits sent;         // A gradient went out in its slot.
   Bits leftover;     // A dense gradient, or a late part of one, did not.
   Bits sparse;       // A sparse gradient is waiting.
+  Bits looked_up;    // It is a table, and the rank has the rows that its lookups read.
+  Bits rows;         // What waits of that table's gradient is zero outside those rows.
+  Bytes holders;     // Of `sent` and `leftover`, as `Holders` encodes them. It may be left empty.
 };
 
 }  // namespace flexreduce

@@ -24,7 +24,14 @@ void Group::start_sum(const at::Tensor& tensor) {
   std::vector<at::Tensor> carried{on_served_device(tensor)};
   // Both of torch's NCCL backends make their own stream wait for the current one before they start,
   // and hold the tensor until `wait`.
-  sums_.push_back({group_->allreduce(carried), tensor, carried[0]});
+  started_.push_back({group_->allreduce(carried), tensor, carried[0]});
+}
+
+void Group::start_broadcast(const at::Tensor& tensor, int root) {
+  std::vector<at::Tensor> carried{on_served_device(tensor)};
+  c10d::BroadcastOptions options;
+  options.rootRank = root;
+  started_.push_back({group_->broadcast(carried, options), tensor, carried[0]});
 }
 
 bool Group::has_backend_for(c10::DeviceType type) const {
@@ -35,12 +42,12 @@ bool Group::uses_gloo_for(c10::DeviceType type) const {
   return has_backend_for(type) && group_->getBackend(type)->getBackendName() == "gloo";
 }
 
-void Group::finish_sums() {
-  for (Sum& sum : sums_) {
-    await(*sum.work, sum.carried.device());
-    if (!sum.carried.is_same(sum.tensor)) sum.tensor.copy_(sum.carried);
+void Group::finish_started() {
+  for (const auto& [work, tensor, carried] : started_) {
+    await(*work, carried.device());
+    if (!carried.is_same(tensor)) tensor.copy_(carried);
   }
-  sums_.clear();
+  started_.clear();
 }
 
 at::Tensor Group::gather(const at::Tensor& mine) {
@@ -109,7 +116,7 @@ void Group::abort() noexcept {
   }
   // Gloo cannot abort, and its destructor waits for its collectives, so the group is never freed.
   GroupPtr(group_).release();
-  sums_.clear();
+  started_.clear();
 }
 
 }  // namespace flexreduce

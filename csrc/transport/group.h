@@ -25,15 +25,17 @@ class Group {
 
   int rank() const { return group_->getRank(); }
   int size() const { return group_->getSize(); }
+  c10::Device home() const { return home_; }
   bool is(const c10d::ProcessGroup* other) const { return group_.get() == other; }
   bool uses_gloo_for(c10::DeviceType type) const;
   // Such a group lists no devices, and its collectives bypass torch's dispatcher.
   bool is_written_in_python() const { return device_types_.empty(); }
 
-  // Starts an in-place sum, ordered after the work on the tensor's current stream.
+  // These start a collective in place, ordered after the work on the tensor's current stream.
   void start_sum(const at::Tensor& tensor);
-  // Orders the current streams after every sum that was started. Gloo also blocks the host.
-  void finish_sums();
+  void start_broadcast(const at::Tensor& tensor, int root);
+  // Orders the current streams after every one that was started. Gloo also blocks the host.
+  void finish_started();
   // Every rank's tensor, stacked.
   at::Tensor gather(const at::Tensor& mine);
   void await(const FuturePtr& future);
@@ -44,7 +46,7 @@ class Group {
   void abort() noexcept;
 
  private:
-  struct Sum {
+  struct Started {
     c10::intrusive_ptr<c10d::Work> work;
     at::Tensor tensor;
     at::Tensor carried;
@@ -59,7 +61,7 @@ class Group {
   const c10::Device home_;
   std::vector<c10::DeviceType> device_types_;
   WaitMonitor& monitor_;
-  std::vector<Sum> sums_;
+  std::vector<Started> started_;
 };
 
 }  // namespace flexreduce

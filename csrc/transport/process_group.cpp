@@ -1,8 +1,52 @@
-// Sums each run of planned slots with one all-reduce on the user's process group.
+// Sends each bucket in the plan's few all-reduces and broadcasts, on the user's process group.
+#include <ATen/ops/empty.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
+
+#include "kernels/pack.h"
 #include "transport/transport.h"
 
 namespace flexreduce {
 namespace {
+
+// A bucket's size is chosen so that a call's cost is about this small a part of it.
+constexpr int kCallCostsPerBucket = 64;
+// Gloo's broadcast is a tree whose root sends log2(N) whole copies, where its ring sends two.
+constexpr int kMostRanksForGlooBroadcast = 8;
+
+// Runs of a bucket that travel back to back in one tensor.
+class JoinedRuns {
+ public:
+  JoinedRuns(const at::Tensor& flat, const std::vector<Run>& runs) : flat_(flat) {
+    int64_t count = 0;
+    for (const Run& run : runs) count += run.count;
+    joined_ = at::empty({count}, flat.options());
+    char* target = static_cast<char*>(joined_.data_ptr());
+    for (const Run& run : runs) {
+      spans_.push_back(
+          {static_cast<char*>(flat.data_ptr()) + run.offset * flat.itemsize(), target, run.count});
+      target += run.count * flat.itemsize();
+    }
+    copy();
+  }
+
+  const at::Tensor& tensor() const { return joined_; }
+
+  void copy_back() {
+    // It was allocated on the stream that launched the bucket, which may be another one.
+    const c10::Device device = joined_.device();
+    if (!device.is_cpu())
+      joined_.record_stream(c10::impl::VirtualGuardImpl(device.type()).getStream(device));
+    for (Span& span : spans_) span = {span.target, const_cast<void*>(span.source), span.count};
+    copy();
+  }
+
+ private:
+  void copy() const { pack(flat_.device(), flat_.scalar_type(), flat_.scalar_type(), 1, spans_); }
+
+  at::Tensor flat_;
+  at::Tensor joined_;
+  std::vector<Span> spans_;
+};
 
 class ProcessGroupTransport final : public Transport {
  public:
@@ -19,23 +63,40 @@ class ProcessGroupTransport final : public Transport {
     }
     Policy policy;
     policy.sizes.capacities = setting.capacities_or({kMiB, capacity});
-    policy.sizes.last = std::min(kMiB, policy.sizes.capacities.back());
+    capacity = policy.sizes.capacities.back();
+    policy.sizes.last = std::min(kMiB, capacity);
     policy.sizes.alignment = 16;
+    policy.costs.all_reduce = capacity / kCallCostsPerBucket;
     policy.can_close_before_launching = setting.is_all_on_cpu && group_.uses_gloo_for(c10::kCPU);
+    if (group_.size() == 1 || group_.is_written_in_python()) return policy;
+
+    // NCCL's broadcast passes through every rank in turn, so its latency grows with their number.
+    if (!setting.uses_gloo || group_.size() <= kMostRanksForGlooBroadcast) {
+      policy.costs.broadcast = policy.costs.all_reduce * std::max(1, group_.size() / 8);
+    }
+    // Between accelerators, rows cost about as much in kernel launches as a bucket does to send.
+    policy.least_saving_by_rows = setting.is_all_on_cpu ? capacity / 8 : capacity;
     return policy;
   }
 
   void start(OutgoingBucket bucket) override {
     bucket.pack(bucket.scale);  // Dividing first keeps a half-precision sum in range.
-    for (const Run& run : bucket.layout.runs(bucket.index, bucket.plan)) {
-      group_.start_sum(bucket.flat.narrow(0, run.offset, run.count));
+    for (const auto& [root, runs] : bucket.plan.transfers(bucket.layout, bucket.index)) {
+      const at::Tensor tensor = runs.size() == 1
+                                    ? bucket.flat.narrow(0, runs[0].offset, runs[0].count)
+                                    : joined_.emplace_back(bucket.flat, runs).tensor();
+      root ? group_.start_broadcast(tensor, *root) : group_.start_sum(tensor);
     }
   }
 
-  void finish() override { group_.finish_sums(); }
+  void finish() override {
+    group_.finish_started();
+    for (JoinedRuns& runs : std::exchange(joined_, {})) runs.copy_back();
+  }
 
  private:
   Group& group_;
+  std::vector<JoinedRuns> joined_;
 };
 
 const TransportRegistration kProcessGroup("process_group",

@@ -66,7 +66,7 @@ class SharedMemoryTransport final : public Transport {
       has_run_out_of_memory_ = true;
     }
     started_.clear();
-    group_.finish_sums();
+    group_.finish_started();
   }
 
   bool has_run_out_of_memory() const override { return has_run_out_of_memory_; }

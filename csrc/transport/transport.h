@@ -2,7 +2,8 @@
 // that moves gradients knows of it only through this interface.
 //
 // In a round, every rank calls `start` for the same buckets in the same order, then `do_own_share`,
-// then `finish`. Late and sparse gradients never come here: they always use the process group.
+// then `finish`. Rows, and late and sparse gradients, never come here: they always use the process
+// group.
 #pragma once
 
 #include <c10/util/FunctionRef.h>
@@ -27,6 +28,7 @@ struct Setting {
   std::vector<int64_t> requested_capacities;
   bool is_all_on_cpu;
   bool is_one_host;
+  bool uses_gloo;  // For the device of the first parameter.
 };
 
 struct Abilities {

@@ -80,7 +80,7 @@ class UnaveragedWatch:
         self._updates = 0  # Those that a suspicion has led to, and that were not reported.
         self._rounds_at_last_update: int | None = None
         self._compared: _Suspicion | None = None  # The next round carries its digest.
-        # Sharpness-aware training moves the weights too, but a round follows and it moves them back.
+        # Sharpness-aware training moves the weights too, but then a round follows.
         self._moved_weights: _Suspicion | None = None
         self._has_warned = False
 

@@ -63,6 +63,8 @@ class Numbers final : public GradientMover {
   Bits removed() override { return {}; }
   void pack_early(int) override {}
   void do_own_share() override {}
+  Bits rows_looked_up(int) override { return {}; }
+  void sum_rows(const Rows&, int) override {}
   std::vector<Item> agree_on_new_parameters() override { return schedule_.items(); }
 
   void launch(int bucket, const Plan& plan, int) override {
@@ -71,9 +73,11 @@ class Numbers final : public GradientMover {
     Gradients summed;
     for (int parameter : schedule_.layout().buckets()[bucket].parameters) {
       if (!plan[parameter]) continue;
-      if (unsent.count(parameter)) sent_.set(parameter);
-      summed[parameter] = take(parameter);
+      const bool is_taken = plan.takes_from(rank_, parameter);
+      if (is_taken && unsent.count(parameter)) sent_.set(parameter);
+      summed[parameter] = is_taken ? take(parameter) : 0;
     }
+    check_transfers(bucket, plan);
     if (!summed.empty()) turns_.push_back(wire_.start_sum(rank_, summed));
   }
 
@@ -103,6 +107,26 @@ class Numbers final : public GradientMover {
   Gradients published;
 
  private:
+  // Each planned slot is in one transfer, which has its root, and no other slot is in any.
+  void check_transfers(int bucket, const Plan& plan) const {
+    const std::vector<Transfer> transfers = plan.transfers(schedule_.layout(), bucket);
+    EXPECT(transfers.size() <= Plan::kMostTransfersPerBucket);
+    for (int parameter : schedule_.layout().buckets()[bucket].parameters) {
+      const Slot& slot = schedule_.layout().slot(parameter);
+      int64_t covered = 0;
+      for (const auto& [root, runs] : transfers) {
+        for (const Run& run : runs) {
+          const int64_t overlap = std::min(run.offset + run.count, slot.offset + slot.count) -
+                                  std::max(run.offset, slot.offset);
+          if (overlap <= 0) continue;
+          covered += overlap;
+          EXPECT(plan.takes_from(rank_, parameter) == (root.value_or(rank_) == rank_));
+        }
+      }
+      EXPECT(covered == (plan[parameter] ? slot.count : 0));
+    }
+  }
+
   int64_t take(int parameter) {
     const auto entry = unsent.extract(parameter);
     return entry ? entry.mapped() : 0;

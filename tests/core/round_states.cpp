@@ -32,6 +32,8 @@ class Recorder final : public GradientMover {
   void launch(int bucket, const Plan&, int) override { calls += "l" + std::to_string(bucket); }
   std::optional<std::string> summarise(Summary&) override { return std::nullopt; }
   void do_own_share() override {}
+  Bits rows_looked_up(int) override { return {}; }
+  void sum_rows(const Rows&, int) override {}
   void publish(const Bits&) override { calls += "!"; }
   std::vector<Item> agree_on_new_parameters() override { return {}; }
   void repair(const Bits&, const Bits&, int) override {}

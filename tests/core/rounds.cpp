@@ -78,6 +78,7 @@ Schedule first_schedule(int seed, int world) {
   policy.sizes.capacities = {400, 1000};
   policy.sizes.last = 300;
   policy.sizes.alignment = 16;
+  policy.costs = {15, 15};
   policy.skips_missing = seed % 3 == 1;
   policy.has_fixed_layout = seed % 3 == 2;
   policy.can_close_before_launching = !policy.has_fixed_layout;

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 DEPTH = 4
 RUNNERS = ("direct", "direct", "direct", "reentrant", "non_reentrant")
+TABLE_USES = (None, "lookup", "lookup", "lookup", "tied", "tied", "every row", "penalty")
 
 
 @dataclass
@@ -28,6 +29,7 @@ class Work:
     from_hook: bool = False  # The backward is started by a hook in another graph.
     attacks: int = 0  # Forwards and backwards with every wrapper frozen, before all else.
     swaps: bool = False  # Each loss has a `functional_call` with frozen copies of the parameters.
+    table: str | None = None  # How each forward uses the embedding table: one of TABLE_USES.
     auxiliary: str | None = None  # Last, a backward of the "probes", or "by hand" in its place.
 
 
@@ -63,6 +65,7 @@ class Job:
     has_lazy_buckets: bool
     has_flat_gradients: bool  # Every `.grad` is a view of one tensor.
     has_caches: bool  # Modules with buffers have one more, which grows on some ranks.
+    has_tables: bool
     flushes: bool  # `_delay_all_reduce()` stands in for `sync_gradients()`.
     options: dict
     frozen_at_first: list[tuple[int, int]]
@@ -163,6 +166,7 @@ def _draw_step(dice, job, phase, active, steady_seed, collectives):
     graphs = dice if steady_seed is None else random.Random(steady_seed)
     for rank in active:
         work = step.work[rank] = Work(_passes(graphs, wrappers, graphs.random() < 0.3))
+        work.table = graphs.choice(TABLE_USES) if job.has_tables else None
         if not is_per_iteration:
             work.local_steps = dice.choice([0, 0, 0, 0, 1, 2])
             work.extra_forward = dice.random() < 0.1
@@ -228,6 +232,7 @@ def draw_job(seed):
         has_lazy_buckets=dice.random() < 0.15,
         has_flat_gradients=dice.random() < 0.15,
         has_caches=dice.random() < 0.3,
+        has_tables=dice.random() < 0.6,
         flushes=dice.random() < 0.2,
         options={
             "bucket_cap_mb": dice.choice([0.0003, 0.001, 0.001, None]),

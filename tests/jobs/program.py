@@ -12,6 +12,8 @@ from flexreduce import FlexDDP
 from jobs.draw import DEPTH
 from support import cases
 
+WORDS = 100
+
 
 class Stack(nn.Module):
     def __init__(self, has_buffers, has_cache):
@@ -19,6 +21,7 @@ class Stack(nn.Module):
         self.norm = nn.BatchNorm1d(cases.WIDTH, affine=False) if has_buffers else nn.Identity()
         self.layers = nn.ModuleList(cases.block() for _ in range(DEPTH))
         self.probe = cases.block()
+        self.table = nn.Embedding(WORDS, cases.WIDTH, padding_idx=0)
         self.has_cache = has_buffers and has_cache
 
     def forward(self, x, stages):
@@ -84,13 +87,31 @@ class Program:
         runner = runner if x.requires_grad and torch.is_grad_enabled() else "direct"
         return x + getattr(cases, runner)(stack.layers[layer], x)
 
+    def around_stages(self, stages):
+        """Adds this rank's use of the table."""
+        use, words = self.work.table, torch.randint(WORDS, (4,), generator=self.dice)
+        if use is None:
+            return stages
+
+        def look_up(stack, x):
+            return x + (
+                stack.table(torch.arange(WORDS)).mean(0)
+                if use == "every row"
+                else stack.table(words)
+            )
+
+        def use_whole(stack, x):
+            weight = stack.table.weight
+            return x + (weight.square().mean() if use == "penalty" else (x @ weight.T)[:, :1])
+
+        return [look_up, *stages, *([use_whole] if use in ("tied", "penalty") else [])]
+
     def loss(self, has_actions=True):
         x = torch.randn(4, cases.WIDTH, generator=self.dice).requires_grad_()
         for each in self.work.passes:
             stages = [s for s in each.stages if has_actions or not isinstance(s, str)]
-            model = partial(
-                self.models[each.wrapper], stages=[partial(self.run_stage, s) for s in stages]
-            )
+            stages = self.around_stages([partial(self.run_stage, s) for s in stages])
+            model = partial(self.models[each.wrapper], stages=stages)
             x = cases.reentrant(model, x) if each.is_checkpointed and has_actions else model(x)
         if self.work.swaps and has_actions:
             x = x + self.swapped_forward(self.models[self.work.passes[0].wrapper], x)

@@ -80,6 +80,9 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   void synchronizeStream(const c10::Stream& stream) const override {
     timeline.block_host(timeline.record(lane(stream)));
   }
+  void synchronizeEvent(void* event) const override {
+    timeline.block_host(*static_cast<Clock*>(event));
+  }
   void recordDataPtrOnStream(const c10::DataPtr& memory, const c10::Stream& stream) const override {
     if (memory.get_deleter() == release) timeline.keep_for(memory.get(), lane(stream));
   }
@@ -98,6 +101,7 @@ struct Allocator final : c10::Allocator {
 
 struct Hooks final : at::PrivateUse1HooksInterface {
   bool hasPrimaryContext(c10::DeviceIndex) const override { return true; }
+  c10::Allocator* getPinnedMemoryAllocator() const override { return c10::GetAllocator(c10::kCPU); }
 };
 
 // The same memory as a CPU tensor, after noting what the current stream does to it.
@@ -115,14 +119,14 @@ inline at::Tensor touch(const at::Tensor& tensor, Timeline::Use use) {
 
 inline void block_host(c10::Device device) { Guard().synchronizeStream(current_stream(device)); }
 
-inline at::Tensor copy_from(const at::Tensor& source, const at::Tensor& target, bool) {
+inline at::Tensor copy_from(const at::Tensor& source, const at::Tensor& target, bool non_blocking) {
   // As in CUDA, a copy between devices is a barrier between their current streams.
   const bool crosses = !source.is_cpu() && !target.is_cpu() && source.device() != target.device();
   if (crosses) follow(current_stream(source.device()), current_stream(target.device()));
   const at::Tensor values = touch(source, Timeline::kRead);
   if (crosses) follow(current_stream(target.device()), current_stream(source.device()));
   touch(target, Timeline::kWrite).copy_(values);
-  if (target.is_cpu() && operator_depth == 0) block_host(source.device());
+  if (target.is_cpu() && !non_blocking && operator_depth == 0) block_host(source.device());
   return target;
 }
 

@@ -54,10 +54,20 @@ def on_stream(stream):
 
 
 class Stack(nn.Module):
-    def __init__(self):
+    def __init__(self, words=0):
         super().__init__()
+        self.table = nn.Embedding(words, 8, dtype=torch.float64) if words else nn.Identity()
         self.layers = nn.ModuleList(nn.Linear(8, 8, dtype=torch.float64) for _ in range(DEPTH))
         self.streams = None
+
+    def look_up(self, index, words):
+        """On the stream of that layer."""
+        if not self.streams:
+            return self.table(words)
+        with on_stream(self.streams[index]) as outer:
+            output = self.table(words.to(self.table.weight.device))
+            device().record_stream(output, outer)
+        return output
 
     def run_layer(self, index, x):
         layer = self.layers[index]
@@ -70,7 +80,7 @@ class Stack(nn.Module):
             device().record_stream(output, outer)
         return output
 
-    def forward(self, path=range(DEPTH), checkpointed=(), in_backward=None, x=None):
+    def forward(self, path=range(DEPTH), checkpointed=(), in_backward=None, x=None, is_tied=False):
         x = torch.randn(4, 8, dtype=torch.float64) if x is None else x
         for index in path:
             if index in checkpointed:
@@ -81,15 +91,15 @@ class Stack(nn.Module):
                 x = self.run_layer(index, x)
             if index == 0 and in_backward:
                 x.register_hook(lambda _: in_backward(self))
-        return x.square().sum()
+        return (x @ self.table.weight.T if is_tied else x).square().sum()
 
 
 class Rig:
     """With `streams`, each layer runs on its own, and its accumulators are made there."""
 
-    def __init__(self, rank, world, streams=None, places=("sim:0",) * DEPTH, **options):
+    def __init__(self, rank, world, streams=None, places=("sim:0",) * DEPTH, words=0, **options):
         self.sim, self.rank, self.world = device(), rank, world
-        self.twin = Stack()
+        self.twin = Stack(words)
         self.raw = copy.deepcopy(self.twin)
         self.place(places)
         self.raw.streams, self.accumulators = streams, []
@@ -101,6 +111,7 @@ class Rig:
         self.model = FlexDDP(self.raw, process_group=group, **{"bucket_cap_mb": 0.0012, **options})
 
     def place(self, places):
+        self.raw.table.to(places[0])
         for layer, place in zip(self.raw.layers, places, strict=True):
             layer.to(place)
 

@@ -38,6 +38,19 @@ def late(model, raw, rank, step):
     model(in_backward=add_late_gradient).backward()
 
 
+def scattered(model, raw, rank, step):
+    model([0, 2, 4, 5 if rank else 1]).backward()
+
+
+def looking_up(is_tied):
+    def step_of(model, raw, rank, step):
+        table = raw.table.weight
+        words = torch.randint(len(table), (2, 4))
+        model(x=raw.look_up(0, words[0]) + raw.look_up(1, words[1]), is_tied=is_tied).backward()
+
+    return step_of
+
+
 def one_stream(rank, world):
     rig = Rig(rank, world)
     for step_of in (dense, changing, late):
@@ -50,6 +63,18 @@ def side_streams(rank, world):
     for step_of in (dense, accumulating, changing, late):
         rig.check_steps(step_of)
     assert rig.model.stats().last.bytes_repaired > 0
+
+
+def joined_runs_and_broadcasts(rank, world):
+    Rig(rank, world, SIDE_STREAMS, bucket_cap_mb=0.01).check_steps(scattered)
+
+
+def embedding_rows(rank, world):
+    for is_tied, as_bucket_view in [(False, True), (True, True), (False, False)]:
+        rig = Rig(rank, world, SIDE_STREAMS, words=200, gradient_as_bucket_view=as_bucket_view)
+        rig.check_steps(looking_up(is_tied))
+        last = rig.model.stats().last
+        assert last.host_messages == 2 and last.bytes_repaired == 0
 
 
 def late_gradient_in_the_first_round(rank, world):
@@ -158,6 +183,8 @@ def several_devices(rank, world):
 ALL = [
     one_stream,
     side_streams,
+    joined_runs_and_broadcasts,
+    embedding_rows,
     late_gradient_in_the_first_round,
     gradients_kept_apart,
     narrow_wire,

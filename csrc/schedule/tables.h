@@ -1,0 +1,49 @@
+// Decides for which embedding tables only the rows that were looked up are sent.
+//
+// Such a table is *split*. The gradient of its lookups comes last in backward, where nothing hides
+// it, and is zero in most rows. So only those rows travel, after the close message. The rest of its
+// gradient, as from a tied output layer, is its *dense part*. That comes early, and uses the slot.
+//
+// Every large table is tried. All that is learned comes from merged messages, so the ranks split a
+// table, or stop doing so, together.
+#pragma once
+
+#include <map>
+#include <optional>
+
+#include "schedule/layout.h"
+#include "schedule/summary.h"
+
+namespace flexreduce {
+
+enum class TablePart { kLookup, kDense };
+
+// For each of some tables, the rows that any rank has looked up.
+using Rows = std::map<int, Bits>;
+
+class Tables {
+ public:
+  // The least that a table must save by rows. If it is empty, none is split.
+  void set_least_saving(std::optional<int64_t> bytes) { least_saving_ = bytes; }
+
+  bool may_split(int parameter, const Item& item) const;
+  // Those for which splitting has paid. Their slots come first, since only a dense part uses them.
+  const Bits& split() const { return split_; }
+  void learn(const Summary& merged, const Rows& rows, const std::vector<Item>& items);
+
+ private:
+  struct History {
+    int failures = 0;  // Rounds in a row in which splitting has not paid.
+    int64_t next_try = 0;
+    int64_t pause = 64;
+  };
+
+  bool has_paid(int table, const Summary& merged, const Rows& rows, const Item& item) const;
+
+  std::optional<int64_t> least_saving_;
+  int64_t rounds_ = 0;
+  Bits split_;
+  std::map<int, History> histories_;
+};
+
+}  // namespace flexreduce
