@@ -95,6 +95,7 @@ class TensorMover final : public GradientMover {
   Packing prepare(int bucket, const std::vector<Write>& writes);
   void move_into_slot(BucketStorage& buffer, const Write& write);
   void finish_sending();
+  void protect_written_buckets();
   void add_slots_of_other_replicas(Bits& sent);
   void publish_bucket(int bucket, const Bits& sent);
   void sum_rows_of_one_kind(const Rows& rows, double scale);

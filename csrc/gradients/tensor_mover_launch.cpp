@@ -215,9 +215,13 @@ void TensorMover::launch(int bucket, const Plan& plan, int divisor) {
 void TensorMover::finish_sending() {
   // The caller's stream follows the late gradients and the packs, then the collectives.
   streams_.join_all();
-  // A bucket may have been allocated on another stream, and a new layout frees it.
-  for (const at::Tensor& flat : written_) Streams::protect(flat);
+  protect_written_buckets();
   transport_->finish();
+}
+
+// A bucket may have been allocated on another stream, and a new layout frees it.
+void TensorMover::protect_written_buckets() {
+  for (const at::Tensor& flat : std::exchange(written_, {})) Streams::protect(flat);
 }
 
 }  // namespace flexreduce

@@ -34,7 +34,6 @@ void TensorMover::add_to_table(Parameter& table, const at::Tensor& gradient, Tab
   const bool stays_in_rows = part == TablePart::kLookup && lookups != lookups_.end() &&
                              (!table.grad().defined() || lookups->second.is_sum(table.grad()));
   if (table.grad().defined()) {
-    Streams::protect(table.grad());  // Another stream may have made it.
     table.grad().add_(gradient);
   } else {
     const bool can_keep = table.signature.is_plain(gradient) && is_unshared(gradient);
@@ -113,7 +112,7 @@ void TensorMover::publish_zeros(Parameter& table) {
   }
   const Slot& slot = layout().slot(table.index);
   BucketStorage& buffer = prepare(slot.bucket, {{table.index, {}}}).buffer;
-  Streams::protect(buffer.flat());
+  protect_written_buckets();
   table.grad() = buffer.lease(slot, table.signature).zero_();
 }
 

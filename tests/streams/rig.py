@@ -60,11 +60,10 @@ class Stack(nn.Module):
         self.layers = nn.ModuleList(nn.Linear(8, 8, dtype=torch.float64) for _ in range(DEPTH))
         self.streams = None
 
-    def look_up(self, index, words):
-        """On the stream of that layer."""
+    def look_up(self, stream, words):
         if not self.streams:
             return self.table(words)
-        with on_stream(self.streams[index]) as outer:
+        with on_stream(stream) as outer:
             output = self.table(words.to(self.table.weight.device))
             device().record_stream(output, outer)
         return output
@@ -99,6 +98,7 @@ class Rig:
 
     def __init__(self, rank, world, streams=None, places=("sim:0",) * DEPTH, words=0, **options):
         self.sim, self.rank, self.world = device(), rank, world
+        torch.manual_seed(0)  # An earlier rig leaves each rank with a seed of its own.
         self.twin = Stack(words)
         self.raw = copy.deepcopy(self.twin)
         self.place(places)

@@ -46,7 +46,8 @@ def looking_up(is_tied):
     def step_of(model, raw, rank, step):
         table = raw.table.weight
         words = torch.randint(len(table), (2, 4))
-        model(x=raw.look_up(0, words[0]) + raw.look_up(1, words[1]), is_tied=is_tied).backward()
+        # No layer runs on these streams, so only the lookups can tell the reducer of them.
+        model(x=raw.look_up(7, words[0]) + raw.look_up(8, words[1]), is_tied=is_tied).backward()
 
     return step_of
 
