@@ -14,10 +14,16 @@ constexpr int kRoundsPerWindow = 16;
 uint32_t CollectiveClock::position(int bucket) const {
   if (!expects_collectives()) return 0;
   if (newer_.positions.empty() && older_.positions.empty()) return UINT32_MAX;
-  const auto in = [bucket](const Window& window) {
-    return window.positions.empty() ? 0 : window.positions[bucket];
+  const auto ready_at = [this](size_t index) {
+    const auto in = [index](const Window& window) {
+      return index < window.positions.size() ? window.positions[index] : 0;
+    };
+    return std::max(in(newer_), in(older_));
   };
-  return std::max(in(newer_), in(older_));
+  // Backward waits for each of the model's collectives, and a collective waits for the buckets
+  // before it. So the last bucket to be ready before one goes after it, where compute hides it.
+  const bool is_last_before_collective = ready_at(bucket + 1) > ready_at(bucket);
+  return ready_at(bucket) + is_last_before_collective;
 }
 
 void CollectiveClock::learn(const Summary& merged) {

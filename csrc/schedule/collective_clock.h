@@ -5,7 +5,7 @@
 // collectives and before the next, all ranks have one order, whatever their graphs are.
 //
 // Positions come from close messages alone, so they are the same on every rank. Each is the highest
-// count at which the bucket became ready on any rank, in the last 16 to 32 rounds.
+// count at which the bucket became ready on any rank in the last 16 to 32 rounds, or one more.
 #pragma once
 
 #include "schedule/summary.h"
