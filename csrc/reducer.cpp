@@ -154,9 +154,9 @@ void Reducer::before_accumulating(int id, bool has_user_hook) {
   if (id >= 2) __builtin_prefetch(&registry_.all()[id - 2]);  // Gradients mostly come in reverse.
   Parameter& parameter = registry_.all()[id];
   if (open_ && parameter.index >= 0) {
+    communicate([&] { open_->round.begin_accumulating(parameter.index); });
     open_->mover.before_accumulating(parameter);
     if (has_user_hook && !is_capturing_) open_->mover.before_user_hook(parameter);
-    open_->round.begin_accumulating(parameter.index);
   }
   parameter.version_as_mean.reset();
   if (!parameter.grad().defined()) parameter.is_fresh = true;
@@ -183,7 +183,7 @@ bool Reducer::add_to_table(int id, const at::Tensor& gradient, TablePart part) {
   Parameter& table = registry_.all()[id];
   if (!open_ || !TensorMover::can_add(table, gradient)) return false;
   table.version_as_mean.reset();
-  open_->round.begin_accumulating(table.index);
+  communicate([&] { open_->round.begin_accumulating(table.index); });
   open_->mover.add_to_table(table, gradient, part);
   if (part == TablePart::kLookup) {
     open_->round.end_accumulating_rows(table.index);

@@ -308,10 +308,12 @@ Observer::Expected Observer::follow_outermost_task(bool trusts_hidden_uses,
 
 void Observer::hook_table_use(Node& node, const TableUses& table, TablePart part) {
   const auto take_part = [task = current_task(), &node, id = table.id,
-                          accumulator = table.accumulator,
+                          accumulator = table.accumulator, hooks = node.post_hooks().size() + 1,
                           part](Observer& self, const variable_list&, variable_list& given) {
     if (task != current_task()) return;  // The graph was retained, and this is a later backward.
-    for (size_t at = 0; at < given.size() && !has_other_hooks(*accumulator); ++at) {
+    // A hook that was added since backward began has yet to see the gradient.
+    const bool is_final = node.post_hooks().size() == hooks && !has_other_hooks(*accumulator);
+    for (size_t at = 0; is_final && at < given.size(); ++at) {
       if (node.next_edge(at).function.get() != accumulator || !given[at].defined()) continue;
       if (!self.add_to_table(id, given[at], part)) continue;
       given[at].reset();

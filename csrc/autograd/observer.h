@@ -65,7 +65,7 @@ class Observer : public std::enable_shared_from_this<Observer> {
   struct Expected {
     std::vector<int> ids;
     bool has_new_function;
-    std::vector<TableUses> tables;  // Those that are split in this round.
+    std::vector<TableUses> tables;  // Those that this round splits, if only as a trial.
   };
   Expected follow_outermost_task(bool trusts_hidden_uses,
                                  c10::function_ref<bool(int id)> may_split);

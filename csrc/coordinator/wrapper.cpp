@@ -269,7 +269,9 @@ void Wrapper::close_round(const std::optional<Fault>& failure) {
   mine.set_if(Summary::kKeepBuffers, !wants_buffers_ && kind != RoundKind::kJoined);
   mine.set_if(Summary::kHasOtherWrappers, has_other_wrappers());
   mine.set_if(Summary::kHasDigest, !digest_.empty());
-  mine.set_if(Summary::kPredictsNoInnerRound, !take_inner_steadiness());
+  // Only some ranks may have a wrapper on another group, and those would not start early.
+  const bool has_other_groups = all_on_group().size() < all().size();
+  mine.set_if(Summary::kInnerRoundIsUnpredictable, !take_inner_steadiness() || has_other_groups);
   may_start_in_inner_task_ = false;
   unused_.add_flags(mine, kind);
   UnusedParameters unused = std::exchange(unused_, {});  // After an error nothing is awaited.
@@ -278,8 +280,8 @@ void Wrapper::close_round(const std::optional<Fault>& failure) {
   if (merged.has(Summary::kAuxiliary) && has_comm_hook()) {
     reducer.communicate([&] { earlier_means.restore(reducer.registry(), connection->channel()); });
   }
-  // All ranks start or none does, since a collective launches buckets only where they have started.
-  may_start_in_inner_task_ = !merged.has(Summary::kPredictsNoInnerRound) &&
+  // The ranks must agree on this, since a collective launches buckets only in a started round.
+  may_start_in_inner_task_ = !merged.has(Summary::kInnerRoundIsUnpredictable) &&
                              merged.collectives == 0 && !merged.has(Summary::kOtherCommunication);
   unused.learn(merged);
   unused_ = unused;

@@ -14,7 +14,7 @@ class Lookups {
  public:
   // Starts copying the indices to the host, on the current stream.
   void add(const at::Tensor& indices);
-  // Waits for those copies. They were enqueued before backward, so the device has all of that left.
+  // Waits for those copies. They come before backward's kernels, so this waits for none of those.
   Bits rows(int64_t count) const;
 
   // This gradient is a sum of the lookups' own, and stays so until anything changes it.
@@ -23,6 +23,7 @@ class Lookups {
     version_ = gradient._version();
     values_ = gradient.const_data_ptr();
   }
+  void forget_sum() { sum_.reset(); }
   bool is_sum(const at::Tensor& gradient) const {
     return sum_.defined() && sum_.is_same(gradient) && gradient._version() == version_ &&
            gradient.const_data_ptr() == values_;

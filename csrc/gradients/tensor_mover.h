@@ -88,7 +88,7 @@ class TensorMover final : public GradientMover {
   };
 
   const Layout& layout() const { return schedule_.layout(); }
-  void set_aside_or_join(Parameter& parameter);
+  void prepare_grad_for_addition(Parameter& parameter);
   bool has_only_rows(Parameter& parameter) const;
   at::Tensor sendable(Parameter& parameter) const;
   bool can_live_in_slot(const Parameter& parameter, const at::Tensor& gradient) const;

@@ -96,7 +96,7 @@ std::optional<std::string> TensorMover::summarise(Summary& summary) {
     Streams::protect(gradient);  // The repair reads it on this stream, and then frees it.
     if (averaged_[index]) continue;
     if (has_only_rows(parameter)) {
-      summary.rows.set(index);
+      summary.only_rows.set(index);
       continue;
     }
     (gradient.is_sparse() ? summary.sparse : summary.leftover).set(index);

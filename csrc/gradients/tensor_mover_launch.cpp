@@ -53,11 +53,14 @@ void TensorMover::before_accumulating(Parameter& parameter) {
   Entry& entry = entries_[parameter.index];
   entry.is_accumulating = true;
   entry.update_watch.before_accumulating(parameter);
-  lookups_.erase(parameter.index);  // This part of a table's gradient may have any rows.
-  set_aside_or_join(parameter);
+  // This part of a table's gradient may have any rows.
+  if (const auto table = lookups_.find(parameter.index); table != lookups_.end()) {
+    table->second.forget_sum();
+  }
+  prepare_grad_for_addition(parameter);
 }
 
-void TensorMover::set_aside_or_join(Parameter& parameter) {
+void TensorMover::prepare_grad_for_addition(Parameter& parameter) {
   Entry& entry = entries_[parameter.index];
   if (entry.sent.defined() && !entry.is_aside && parameter.grad().is_same(entry.sent)) {
     parameter.grad().reset();

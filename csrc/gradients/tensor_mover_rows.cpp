@@ -29,7 +29,7 @@ bool TensorMover::can_add(Parameter& table, const at::Tensor& gradient) {
 
 void TensorMover::add_to_table(Parameter& table, const at::Tensor& gradient, TablePart part) {
   has_written_gradients_ = true;
-  set_aside_or_join(table);
+  prepare_grad_for_addition(table);
   const auto lookups = lookups_.find(table.index);
   const bool stays_in_rows = part == TablePart::kLookup && lookups != lookups_.end() &&
                              (!table.grad().defined() || lookups->second.is_sum(table.grad()));

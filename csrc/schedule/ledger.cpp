@@ -18,7 +18,9 @@ void Ledger::add(const Outcome& outcome, const std::vector<Item>& items, RoundSt
   last.buckets_launched = outcome.buckets;
   last.buckets_launched_early = outcome.early_buckets;
   usage.resize(items.size());
-  const auto used = [](const Summary& by) { return by.sent | by.leftover | by.sparse | by.rows; };
+  const auto used = [](const Summary& by) {
+    return by.sent | by.leftover | by.sparse | by.only_rows;
+  };
   const Bits anywhere = used(outcome.merged), here = used(outcome.mine);
   for (size_t index = 0; index < items.size(); ++index) {
     const int64_t bytes = items[index].bytes();

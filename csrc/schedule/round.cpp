@@ -48,7 +48,12 @@ void Round::start(Channel& channel, int divisor, HoldReason reason) {
 
 void Round::begin_accumulating(int parameter) {
   if (handle(RoundEvent::kGradient) == RoundState::kWaiting) return;
-  if (const int bucket = schedule_.layout().bucket_of(parameter); bucket >= 0) ++pending_[bucket];
+  const int bucket = schedule_.layout().bucket_of(parameter);
+  if (bucket < 0) return;
+  // This part is late if the plan came in time. It must be late either way, or the rounding of the
+  // sum would depend on timing.
+  if (state_ == RoundState::kLaunching && !plan_ && pending_[bucket] == 0) launch_ready_buckets();
+  ++pending_[bucket];
 }
 
 void Round::end_accumulating(int parameter) {
@@ -60,7 +65,7 @@ void Round::end_accumulating(int parameter) {
 }
 
 void Round::end_accumulating_rows(int table) {
-  looked_up_.set(table);
+  with_rows_.set(table);
   if (handle(RoundEvent::kGradient) == RoundState::kWaiting) return;
   --pending_[schedule_.layout().bucket_of(table)];
 }
@@ -71,7 +76,7 @@ void Round::mark_ready(int parameter) {
   const int bucket = schedule_.layout().bucket_of(parameter);
   if (state == RoundState::kWaiting || bucket < 0) return;
   if (channel_->is_running()) channel_->progress();
-  --pending_[bucket];
+  if (--pending_[bucket] == 0) ++filled_buckets_;
   if (state == RoundState::kLaunching && should_launch_now()) {
     launch_ready_buckets();
   } else if (pending_[bucket] == 0 && bucket >= next_bucket_) {
@@ -79,16 +84,18 @@ void Round::mark_ready(int parameter) {
   }
 }
 
-// Backward goes on while a slower rank's part of the plan is missing. The order of the buckets and
-// the model's collectives is the same either way, since each of those waits for the plan. A static
-// graph may have communication that cannot be seen, so there no launch may depend on timing.
+// Backward goes on for a while without the plan, which a slower rank may be holding up. The order
+// of the buckets and the model's collectives is the same either way, since each of those waits for
+// the plan.
 bool Round::should_launch_now() {
-  if (plan_ || schedule_.has_static_graph()) return true;
-  if (!is_next_bucket_due() || pending_[next_bucket_] > 0) return true;
+  if (plan_ || !is_next_bucket_due() || pending_[next_bucket_] > 0) return true;
   // After the last gradient, nothing would launch the buckets before the close.
-  const bool is_last =
-      std::all_of(pending_.begin(), pending_.end(), [](int count) { return count == 0; });
-  return is_last || channel_->has_result();
+  if (std::all_of(pending_.begin(), pending_.end(), [](int count) { return count == 0; })) {
+    return true;
+  }
+  // Equal graphs may communicate in ways that cannot be seen. That is safe if all ranks launch at
+  // the same points, so there no launch depends on timing.
+  return schedule_.have_graphs_differed() ? channel_->has_result() : filled_buckets_ > 1;
 }
 
 void Round::launch_ready_buckets() {

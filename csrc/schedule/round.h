@@ -119,10 +119,11 @@ class Round {
   HoldReason hold_reason_ = HoldReason::kNone;
   std::vector<int> pending_;  // By bucket, the gradients that it is waiting for.
 
+  int filled_buckets_ = 0;  // Those whose last expected gradient has come.
   int next_bucket_ = 0;
   std::optional<Plan> plan_;
   std::vector<int> arrivals_;
-  Bits looked_up_;
+  Bits with_rows_;  // The tables to which a lookup has given a gradient.
   uint32_t collectives_ = 0;
   uint32_t other_communications_ = 0;
   std::vector<uint32_t> ready_at_;  // By parameter, the count of collectives when it last arrived.

@@ -69,7 +69,7 @@ Summary Round::begin_summary(uint16_t flags, bool has_failed) const {
   summary.set_if(Summary::kBackward, kind_ == RoundKind::kBackward);
   summary.set_if(Summary::kRepeat, kind_ == RoundKind::kRepeat);
   summary.set_if(Summary::kAuxiliary, kind_ == RoundKind::kAuxiliary);
-  summary.accumulated = looked_up_;
+  summary.accumulated = with_rows_;
   for (int parameter : arrivals_) summary.accumulated.set(parameter);
   // A rank that learns of its round only in an inner backward cannot launch by the count.
   const bool missed_collectives = hold_reason_ == HoldReason::kInnerBackward && collectives_ > 0;
@@ -97,7 +97,7 @@ std::vector<int> Round::last_arrivals() const {
   std::vector<int> last;
   std::vector<bool> seen(schedule_.items().size());
   // The dense part of a table that is only being tried says nothing of where its slot belongs.
-  (looked_up_ - schedule_.tables().split()).for_each([&](int table) { seen[table] = true; });
+  (with_rows_ - schedule_.tables().split()).for_each([&](int table) { seen[table] = true; });
   for (auto parameter = arrivals_.rbegin(); parameter != arrivals_.rend(); ++parameter) {
     if (!seen[*parameter]) last.push_back(*parameter);
     seen[*parameter] = true;
@@ -135,7 +135,7 @@ void Round::count_traffic(Outcome& outcome, int first_bucket_at_close) const {
   outcome.slotted = layout.slotted();
   outcome.travelled = schedule_.policy().skips_missing ? outcome.merged.sent : plan_->slots();
   outcome.marks = arrivals_;
-  looked_up_.for_each([&](int table) {
+  with_rows_.for_each([&](int table) {
     if (!std::count(arrivals_.begin(), arrivals_.end(), table)) outcome.marks.push_back(table);
   });
   const auto travelled = [&outcome](int parameter) { return outcome.travelled[parameter]; };
@@ -178,9 +178,9 @@ void Round::repair_and_learn(Outcome& outcome, const Bits& removed) {
   }
 
   // Where some rank's gradient is dense, the sparse ones join it.
-  const Bits dense = merged.sent | merged.leftover | merged.rows;
+  const Bits dense = merged.sent | merged.leftover | merged.only_rows;
   outcome.repaired = merged.leftover | (merged.sparse & dense);
-  (merged.rows - outcome.repaired).for_each([&](int table) {
+  (merged.only_rows - outcome.repaired).for_each([&](int table) {
     outcome.rows[table] = rows.at(table);
   });
   if (!outcome.rows.empty()) mover_.sum_rows(outcome.rows, divisor_);

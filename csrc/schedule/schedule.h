@@ -55,6 +55,7 @@ class Schedule {
   }
   // Whether the user has promised equal graphs on all ranks, and no round has shown otherwise.
   bool has_static_graph() const { return graphs_ == Graphs::kPromised; }
+  bool have_graphs_differed() const { return graphs_ == Graphs::kHaveDiffered; }
   // Whether every rank is expected to communicate in the same order during backward.
   bool can_order_communication() const {
     return has_static_graph() || !(is_python_group_ || clock_.expects_other_communication());

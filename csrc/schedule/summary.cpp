@@ -7,7 +7,7 @@ namespace {
 
 constexpr Bits Summary::* kSummarySets[] = {&Summary::sent,      &Summary::accumulated,
                                             &Summary::leftover,  &Summary::sparse,
-                                            &Summary::looked_up, &Summary::rows};
+                                            &Summary::looked_up, &Summary::only_rows};
 
 }  // namespace
 

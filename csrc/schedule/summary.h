@@ -23,7 +23,7 @@ struct Summary {
     kFollowsForward = 2048,   // It is also the first since a synchronising forward.
     kHasDigest = 4096,        // Gradients were applied without a round, and are to be compared.
     // The round does not show what the next will bring, if that opens in an inner backward.
-    kPredictsNoInnerRound = 8192,
+    kInnerRoundIsUnpredictable = 8192,
   };
 
   bool has(Flag flag) const { return flags & flag; }
@@ -47,7 +47,7 @@ struct Summary {
   Bits leftover;     // A dense gradient, or a late part of one, did not.
   Bits sparse;       // A sparse gradient is waiting.
   Bits looked_up;    // It is a table, and the rank has the rows that its lookups read.
-  Bits rows;         // What waits of that table's gradient is zero outside those rows.
+  Bits only_rows;    // What waits of that table's gradient is zero outside those rows.
   Bytes holders;     // Of `sent` and `leftover`, as `Holders` encodes them. It may be left empty.
 };
 

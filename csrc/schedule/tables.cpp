@@ -19,7 +19,7 @@ bool Tables::may_split(int parameter, const Item& item) const {
 bool Tables::has_paid(int table, const Summary& merged, const Rows& rows, const Item& item) const {
   if (!merged.looked_up[table] || merged.leftover[table] || merged.sparse[table]) return false;
   // The slot came first, and even so it had not left when the lookups' gradient arrived.
-  if (split_[table] && !merged.rows[table]) return false;
+  if (split_[table] && !merged.only_rows[table]) return false;
   const double share = static_cast<double>(rows.at(table).count()) / static_cast<double>(item.rows);
   return share <= (merged.sent[table] ? kMostRowsBesideDensePart : kMostRows) &&
          (1 - share) * static_cast<double>(item.bytes()) >= static_cast<double>(*least_saving_);

@@ -27,7 +27,8 @@ class Tables {
   void set_least_saving(std::optional<int64_t> bytes) { least_saving_ = bytes; }
 
   bool may_split(int parameter, const Item& item) const;
-  // Those for which splitting has paid. Their slots come first, since only a dense part uses them.
+  // Those for which splitting has paid, as opposed to those on trial.
+  // Their slots come first, since only a dense part uses them.
   const Bits& split() const { return split_; }
   void learn(const Summary& merged, const Rows& rows, const std::vector<Item>& items);
 

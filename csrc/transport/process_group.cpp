@@ -14,13 +14,13 @@ constexpr int kCallCostsPerBucket = 64;
 constexpr int kMostRanksForGlooBroadcast = 8;
 
 // Runs of a bucket that travel back to back in one tensor.
-class JoinedRuns {
+class GatheredRuns {
  public:
-  JoinedRuns(const at::Tensor& flat, const std::vector<Run>& runs) : flat_(flat) {
+  GatheredRuns(const at::Tensor& flat, const std::vector<Run>& runs) : flat_(flat) {
     int64_t count = 0;
     for (const Run& run : runs) count += run.count;
-    joined_ = at::empty({count}, flat.options());
-    char* target = static_cast<char*>(joined_.data_ptr());
+    gathered_ = at::empty({count}, flat.options());
+    char* target = static_cast<char*>(gathered_.data_ptr());
     for (const Run& run : runs) {
       spans_.push_back(
           {static_cast<char*>(flat.data_ptr()) + run.offset * flat.itemsize(), target, run.count});
@@ -29,13 +29,13 @@ class JoinedRuns {
     copy();
   }
 
-  const at::Tensor& tensor() const { return joined_; }
+  const at::Tensor& tensor() const { return gathered_; }
 
   void copy_back() {
     // It was allocated on the stream that launched the bucket, which may be another one.
-    const c10::Device device = joined_.device();
+    const c10::Device device = gathered_.device();
     if (!device.is_cpu())
-      joined_.record_stream(c10::impl::VirtualGuardImpl(device.type()).getStream(device));
+      gathered_.record_stream(c10::impl::VirtualGuardImpl(device.type()).getStream(device));
     for (Span& span : spans_) span = {span.target, const_cast<void*>(span.source), span.count};
     copy();
   }
@@ -44,7 +44,7 @@ class JoinedRuns {
   void copy() const { pack(flat_.device(), flat_.scalar_type(), flat_.scalar_type(), 1, spans_); }
 
   at::Tensor flat_;
-  at::Tensor joined_;
+  at::Tensor gathered_;
   std::vector<Span> spans_;
 };
 
@@ -84,19 +84,19 @@ class ProcessGroupTransport final : public Transport {
     for (const auto& [root, runs] : bucket.plan.transfers(bucket.layout, bucket.index)) {
       const at::Tensor tensor = runs.size() == 1
                                     ? bucket.flat.narrow(0, runs[0].offset, runs[0].count)
-                                    : joined_.emplace_back(bucket.flat, runs).tensor();
+                                    : gathered_.emplace_back(bucket.flat, runs).tensor();
       root ? group_.start_broadcast(tensor, *root) : group_.start_sum(tensor);
     }
   }
 
   void finish() override {
     group_.finish_started();
-    for (JoinedRuns& runs : std::exchange(joined_, {})) runs.copy_back();
+    for (GatheredRuns& runs : std::exchange(gathered_, {})) runs.copy_back();
   }
 
  private:
   Group& group_;
-  std::vector<JoinedRuns> joined_;
+  std::vector<GatheredRuns> gathered_;
 };
 
 const TransportRegistration kProcessGroup("process_group",

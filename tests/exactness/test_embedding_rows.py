@@ -326,3 +326,30 @@ def test_a_hook_that_would_miss_the_dense_part_is_refused():
         subject.check_steps(2, tied)
 
     run_ranks(body)
+
+
+def test_a_hook_put_on_the_lookup_during_backward_sees_its_gradient():
+    def step_of(model, raw, rank, step):
+        def between(x):
+            return with_hook(x, lambda _: x.grad_fn.register_hook(add_one) and None)
+
+        mse(model(ids(), between=between)).backward()
+
+    def add_one(given, _):
+        return (given[0] + 1,)
+
+    def body(rank, world):
+        subject = Subject(rank, world, Words)
+        subject.check_steps(SETTLED, untied)
+        subject.check_steps(2, step_of)
+
+    run_ranks(body)
+
+
+def test_a_table_whose_dense_part_comes_before_the_round_opens_is_left_to_autograd():
+    def step_of(model, raw, rank, step):
+        (mse(model(ids())) + raw.table.weight.norm()).backward()
+
+    last = settled_round(step_of, steps=12)
+    assert last.buckets_launched_early == last.buckets_launched
+    assert (last.bytes_repaired, last.host_messages) == (0, 1)

@@ -1,12 +1,15 @@
 """What travels on the process group, in how many collectives, and when they can start."""
 
 import multiprocessing
+import time
 from collections import Counter
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 
+from flexreduce import FlexDDP
 from support.cases import Net, batch, mse, no_sync
 from support.oracle import Subject, assert_gradients
 from support.ranks import run_ranks
@@ -133,6 +136,50 @@ def test_backward_does_not_wait_for_a_slower_ranks_part_of_the_plan():
     run_ranks(body, 3)
 
 
+def test_equal_graphs_launch_at_the_same_points_however_late_a_rank_is():
+    def body(rank, world):
+        subject = Subject(rank, world, Net)
+        for weight in (each for each in subject.raw.parameters() if each.dim() == 2):
+            weight.register_hook(torch.profiler.record_function("gradient")(lambda _: None))
+
+        def step_of(model, raw, rank, step):
+            loss = mse(model(batch(), path=[step % 4, (step + 1) % 4]))
+            time.sleep(0.3 * rank * (step == 4))
+            loss.backward()
+
+        subject.check_steps(4, step_of)
+        with torch.profiler.profile() as profile:
+            subject.run(step_of, 4)
+        events = sorted(profile.events(), key=lambda event: event.time_range.start)
+        return [event.name for event in events if event.name in ("gradient", "flexreduce::launch")]
+
+    punctual, late = run_ranks(body)
+    assert punctual == late
+    assert "flexreduce::launch" in late[: len(late) - late[::-1].index("gradient")]
+
+
+def test_the_bits_of_a_late_gradient_do_not_depend_on_when_the_plan_arrives():
+    def run(slow_rank):
+        def step_of(model, raw, rank, step):
+            x = batch().requires_grad_()
+            hidden = raw.stem(x)
+            hidden.register_hook(lambda _: late.backward())
+            late = mse(raw.heads[0](batch()))
+            loss = mse(model(hidden, path=[(step + rank) % 4]))
+            time.sleep(0.3 * (rank == slow_rank and step == 4))
+            loss.backward()
+
+        def body(rank, world):
+            subject = Subject(rank, world, Net)
+            subject.check_steps(4, step_of)
+            subject.run(step_of, 4)
+            return [each.grad.tolist() for each in subject.raw.heads.parameters()]
+
+        return run_ranks(body, 3)
+
+    assert run(slow_rank=0) == run(slow_rank=1)
+
+
 def cached_loss(chunks_at):
     """As sentence-transformers' cached losses: a hook runs a backward for each chunk."""
 
@@ -164,5 +211,16 @@ def test_a_cached_loss_overlaps_its_last_chunk_and_is_exact_when_the_chunks_chan
         assert stats.last.buckets_launched_early == stats.last.buckets_launched > 1
         assert stats.total.bytes_repaired == 0
         subject.check_steps(12, cached_loss(lambda rank, step: [4, 1, 3, 2][(step + rank) // 4]))
+
+    run_ranks(body)
+
+
+def test_a_rank_with_a_wrapper_of_its_own_keeps_all_ranks_from_starting_in_an_inner_backward():
+    def body(rank, world):
+        alone = dist.new_group([0])
+        probe = FlexDDP(Net(), process_group=alone) if rank == 0 else None  # noqa: F841
+        subject = Subject(rank, world, Net)
+        subject.check_steps(4, cached_loss(lambda *_: 2))
+        assert subject.model.stats().last.buckets_launched_early == 0
 
     run_ranks(body)

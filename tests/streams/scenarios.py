@@ -66,7 +66,7 @@ def side_streams(rank, world):
     assert rig.model.stats().last.bytes_repaired > 0
 
 
-def joined_runs_and_broadcasts(rank, world):
+def gathered_runs_and_broadcasts(rank, world):
     Rig(rank, world, SIDE_STREAMS, bucket_cap_mb=0.01).check_steps(scattered)
 
 
@@ -184,7 +184,7 @@ def several_devices(rank, world):
 ALL = [
     one_stream,
     side_streams,
-    joined_runs_and_broadcasts,
+    gathered_runs_and_broadcasts,
     embedding_rows,
     late_gradient_in_the_first_round,
     gradients_kept_apart,
