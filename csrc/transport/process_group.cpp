@@ -55,8 +55,12 @@ class ProcessGroupTransport final : public Transport {
   const char* name() const override { return "process_group"; }
 
   Policy policy(const Setting& setting) const override {
-    int64_t capacity = 25 * kMiB;  // DDP's size, which suits NCCL and loopback.
-    if (setting.is_all_on_cpu && !setting.is_one_host) {
+    int64_t capacity = 25 * kMiB;  // DDP's size, which suits NCCL.
+    if (setting.is_all_on_cpu && setting.is_one_host) {
+      // Gradients wait in the heap until their bucket is packed. If much more than this is freed at
+      // once, glibc returns the pages, and every step faults them in again.
+      capacity = 8 * kMiB;
+    } else if (setting.is_all_on_cpu) {
       // Small buckets keep a slow link busy, but a ring sends each in as many pieces as it has
       // ranks.
       capacity = std::clamp(group_.size() * kMiB / 2, kMiB, capacity);
