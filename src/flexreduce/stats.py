@@ -8,8 +8,10 @@ class RoundStats:
     """One round, which is one synchronising backward, or the sum of several. All are this rank's.
 
     Attributes:
-        bytes_sent: Gradient bytes that travelled in buckets, or as sparse tensors.
-        bytes_skipped: Bucket bytes that were not sent, because no rank had that gradient.
+        bytes_sent: Gradient bytes that travelled in buckets, as embedding rows, or as sparse
+            tensors. Broadcast bytes count in full, although they cost the network half as much.
+        bytes_skipped: Bucket bytes that were not sent, because no rank had that gradient or looked
+            up those rows.
         bytes_repaired: Bytes reduced after the buckets, for late or unplanned gradients.
         buckets_launched: Buckets in which something travelled.
         buckets_launched_early: Those of them that left while backward was still running.
