@@ -41,14 +41,16 @@ class Recorder final : public GradientMover {
   std::string calls;
 };
 
-// Two parameters in a bucket each, past the first round. Parameter 1 is in the first bucket.
+// Two parameters in a bucket each, with a plan that stands. Parameter 1 is in the first bucket.
 struct Fixture {
   explicit Fixture(bool has_comm_hook)
       : schedule({{0, 1, 4}, {0, 1, 4}}, Bits("\3"), policy(has_comm_hook)),
         round(schedule, mover, RoundKind::kBackward) {
-    Round first(schedule, mover, RoundKind::kByHand);
-    first.start(channel, 1, HoldReason::kNoBackward);
-    first.close(0, std::nullopt);
+    do {
+      Round earlier(schedule, mover, RoundKind::kByHand);
+      earlier.start(channel, 1, HoldReason::kNoBackward);
+      earlier.close(0, std::nullopt);
+    } while (!schedule.standing_plan());
     round.expect({0, 1});
   }
 
@@ -164,8 +166,8 @@ void check_positions_are_learned_and_forgotten() {
     return fixture.mover.calls;
   };
   EXPECT(step(true) == "l0l1||!");  // Unexpected, so it forces the second bucket.
-  EXPECT(step(true) == "l0|l1|!");
-  EXPECT(step(false) == "l0||l1!");
+  EXPECT(step(true) == "|l0l1|!");  // The last bucket to be ready before it now goes after it.
+  EXPECT(step(false) == "||l0l1!");
   for (int round = 0; round < 32; ++round) step(false);
   EXPECT(step(false) == "l0|l1|!");
 }
