@@ -180,15 +180,16 @@ def check_step(step, got, expected):
         return "exact"
     wanted = {
         "exact": ("no error",),
-        "exact or refused": ("SyncError", "after its bucket had gone to the comm hook"),
+        "late": ("SyncError", "after its bucket had gone to the comm hook"),
         "refused": ("SyncError", "in the same order"),
         "failed": ("PeerBackwardError", f"backward raised on rank {step.culprit}"),
         "lost": ("RankLostError", f"backward raised on rank {step.culprit}"),
-    }[step.ending]
-    for rank in got:
-        words = ("OutOfMemoryError: scripted",) if rank == step.culprit else wanted
-        assert all(word in errors.get(rank, "") for word in words), f"rank {rank}: {errors}"
-    return step.ending.split()[-1]
+    }
+    for ending in step.ending.split(" or "):
+        words = dict.fromkeys(got, wanted[ending]) | {step.culprit: ("OutOfMemoryError: scripted",)}
+        if all(word in errors.get(rank, "") for rank in got for word in words[rank]):
+            return ending
+    raise AssertionError(f"the ranks raised {errors}")
 
 
 def check_job(seed):

@@ -40,7 +40,8 @@ class Step:
     work: dict[int, Work]  # By active rank.
     backwards: str = "one"  # Or "repeated", or "two forwards first".
     keeps_gradients: bool = False  # `zero_grad(set_to_none=False)`.
-    # "exact", "exact or refused", "refused", "failed", or "lost", which ends the job.
+    # "exact", "refused", "failed", or "lost", which ends the job. "exact or late" and "failed or
+    # late" also allow the error about a gradient that came too late for a comm hook.
     ending: str = "exact"
     culprit: int | None = None
 
@@ -188,8 +189,8 @@ def _draw_step(dice, job, phase, active, steady_seed, collectives):
             work.skips, work.by_hand = "forward", wrappers[:: -1 if at == 0 else 1]
     # A comm hook's bucket cannot be repaired, and either of these can make a gradient late for it.
     is_risky = collectives or 0.1 <= chance < 0.25
-    if step.ending == "exact" and is_risky and job.with_hook:
-        step.ending = "exact or refused"
+    if step.ending in ("exact", "failed") and is_risky and job.with_hook:
+        step.ending += " or late"
     if not is_per_iteration:
         _add_habits(dice, job, step, collectives)
     return step

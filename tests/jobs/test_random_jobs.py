@@ -19,7 +19,7 @@ def test_every_step_is_exact_or_raises_as_documented(first_seed):
 def test_the_sample_has_every_ending():
     phases = [phase for seed in range(60) for phase in draw.draw_job(seed).phases]
     endings = {step.ending for phase in phases for step in phase.steps}
-    assert endings == {"exact", "exact or refused", "refused", "failed", "lost"}
+    assert endings == {"exact", "exact or late", "refused", "failed", "failed or late", "lost"}
 
 
 def test_a_wrong_divisor_is_noticed(monkeypatch):
