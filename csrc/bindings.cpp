@@ -5,6 +5,7 @@
 #include "coordinator/turns.h"
 #include "coordinator/unaveraged.h"
 #include "kernels/pack.h"
+#include "python/channel_client.h"
 #include "python/fingerprint.h"
 #include "python/python_callbacks.h"
 #include "python/run_backward.h"
@@ -135,6 +136,27 @@ void bind_connection(py::module_& module) {
       .def("connect_through_group", locked(&Connection::connect_through_group));
 }
 
+// `listen` returns the ChannelClient that is to wait for the collective, or None.
+void listen_to_collectives(py::object listen) {
+  set_collective_listener([listen](const GroupPtr& group, const std::string& name) {
+    const py::gil_scoped_acquire gil;
+    const auto client = listen(group, name).cast<std::shared_ptr<ChannelClient>>();
+    return client ? CollectiveWaiter([client](c10d::Work& work) { client->wait_for(work); })
+                  : nullptr;
+  });
+}
+
+void bind_channel_client(py::module_& module) {
+  using WithoutGil = py::call_guard<py::gil_scoped_release>;
+  py::class_<ChannelClient, std::shared_ptr<ChannelClient>>(module, "ChannelClient")
+      .def(py::init<std::shared_ptr<Connection>, GroupPtr, c10::Device, py::object>())
+      .def("add_group", &ChannelClient::add_group, WithoutGil())
+      .def("exchange_lines", &ChannelClient::exchange_lines, WithoutGil())
+      .def("give_up", &ChannelClient::give_up, WithoutGil());
+  module.def("listen_on_this_thread", &listen_on_this_thread);
+  module.def("listen_to_collectives", &listen_to_collectives);
+}
+
 void bind_join(py::module_& module) {
   py::class_<JoinRules>(module, "JoinRules")
       .def(py::init<bool, bool>(), py::arg("divides_by_active_ranks"),
@@ -209,6 +231,7 @@ void bind_wrapper(py::module_& module) {
 PYBIND11_MODULE(_C, module) {
   using namespace flexreduce;
   bind_connection(module);
+  bind_channel_client(module);
   bind_join(module);
   bind_wrapper(module);
   module.def("elements_reduced_by_user", &elements_reduced_by_user);

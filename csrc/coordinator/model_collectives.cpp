@@ -9,6 +9,10 @@
 namespace flexreduce {
 namespace {
 
+// It is never destroyed, since it holds a Python object.
+std::atomic<const CollectiveListener*> listener = nullptr;
+thread_local bool is_listened_to = false;
+
 const c10::IValue* find_argument(const c10::OperatorHandle& op, const torch::jit::Stack& stack,
                                  const char* name) {
   const std::optional<int> position = op.schema().argumentIndexWithName(name);
@@ -19,25 +23,36 @@ void around_collective(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                        torch::jit::Stack* stack) {
   const c10::DispatchKeySet below(c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::BackendSelect);
   if (Connection::is_used_by_this_thread()) return op.redispatchBoxed(keys & below, stack);
-  // A background thread, such as that of `async_save`, has no task.
-  if (current_task() == kNoTask) {
-    count_user_collective(op, *stack);
-    return op.redispatchBoxed(keys & below, stack);
-  }
   const GroupPtr group =
       find_argument(op, *stack, "process_group")->toCustomClass<c10d::ProcessGroup>();
   const std::string& name = op.schema().name();
-  const bool is_point_to_point = name == "c10d::send" || name.rfind("c10d::recv", 0) == 0;
   const c10::IValue* const is_async = find_argument(op, *stack, "async_op");
   const bool will_block = is_async && !is_async->toBool() && keys.has(c10::DispatchKey::CPU);
+  // A background thread, such as that of `async_save`, has no task.
+  const bool is_in_backward = current_task() != kNoTask;
 
+  const CollectiveListener* const listen = listener;
+  const CollectiveWaiter waiter =
+      listen && (is_in_backward || is_listened_to) ? (*listen)(group, name) : nullptr;
+  // Returns the work that the caller is about to wait for, if there is any.
+  const auto issue = [&] {
+    op.redispatchBoxed(keys & below, stack);
+    auto work = will_block ? stack->back().toCustomClass<c10d::Work>() : nullptr;
+    if (work && waiter) waiter(*work);
+    return work;
+  };
+  if (!is_in_backward) {
+    count_user_collective(op, *stack);
+    issue();
+    return;
+  }
+
+  const bool is_point_to_point = name == "c10d::send" || name.rfind("c10d::recv", 0) == 0;
   const std::shared_ptr<Backward> backward = Backward::current();
   try {
     backward->before_communication({group, is_point_to_point});
-    op.redispatchBoxed(keys & below, stack);
-    if (!will_block) return;
-    // The caller is about to wait, and would not notice that a peer's backward has raised.
-    if (const auto work = stack->back().toCustomClass<c10d::Work>()) backward->wait_for(*work);
+    // The caller would not notice that a peer's backward has raised.
+    if (const auto work = issue()) backward->wait_for(*work);
   } catch (...) {
     backward->note_error(std::current_exception());
     throw;
@@ -45,6 +60,12 @@ void around_collective(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
 }
 
 }  // namespace
+
+void set_collective_listener(CollectiveListener given) {
+  listener = new CollectiveListener(std::move(given));
+}
+
+void listen_on_this_thread() { is_listened_to = true; }
 
 // Every call passes through BackendSelect, and torch registers nothing there for these operators.
 void watch_model_collectives() {

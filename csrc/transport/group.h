@@ -38,6 +38,7 @@ class Group {
   void finish_started();
   // Every rank's tensor, stacked.
   at::Tensor gather(const at::Tensor& mine);
+  void await(c10d::Work& work, c10::Device device);
   void await(const FuturePtr& future);
   // Blocks the host, and tells the monitor meanwhile. It leaves an error for `wait` to raise.
   void block_until_complete(c10d::Work& work);
@@ -54,7 +55,6 @@ class Group {
 
   bool has_backend_for(c10::DeviceType type) const;
   at::Tensor on_served_device(const at::Tensor& tensor) const;
-  void await(c10d::Work& work, c10::Device device);
   void block_until_complete(c10::ivalue::Future& future);
 
   const GroupPtr group_;

@@ -9,6 +9,7 @@ from flexreduce.stats import RoundStats, Stats
 if TYPE_CHECKING:
     from flexreduce.ddp import FlexDDP
     from flexreduce.integrations.patching import patch
+    from flexreduce.sharded import fully_shard
 
 __version__ = "0.1.0"
 __all__ = [
@@ -18,11 +19,16 @@ __all__ = [
     "RoundStats",
     "Stats",
     "SyncError",
+    "fully_shard",
     "patch",
 ]
 
 # These import torch, which `python -m flexreduce run` must leave to the user's script.
-_LAZY = {"FlexDDP": "flexreduce.ddp", "patch": "flexreduce.integrations.patching"}
+_LAZY = {
+    "FlexDDP": "flexreduce.ddp",
+    "fully_shard": "flexreduce.sharded",
+    "patch": "flexreduce.integrations.patching",
+}
 
 
 def __getattr__(name: str) -> Any:

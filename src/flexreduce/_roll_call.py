@@ -135,9 +135,11 @@ class RollCall:
         self._round, self._seconds, self._peer = 0, 0.0, -1
         self._poll_seconds = 0.0
 
-    def still_waiting(self, round_: int, seconds: float, peer: int) -> str | None:
+    def still_waiting(
+        self, round_: int, seconds: float, peer: int, least_timeout: float = 0
+    ) -> str | None:
         """Logs once when the wait becomes a stall. At the timeout, returns a reason to raise."""
-        timeout = group_timeout(self._group, self._home)
+        timeout = max(group_timeout(self._group, self._home), least_timeout)
         before = self._seconds if round_ == self._round and seconds > self._seconds else 0.0
         self._round, self._seconds, self._peer = round_, seconds, peer
         self._poll_seconds = min(self._stall_seconds, timeout) / _POLLS_PER_STALL

@@ -1,0 +1,35 @@
+"""FSDP2's `fully_shard`, with exact gradients for any graph. docs/sharded.md is its manual."""
+
+from typing import Any
+
+from torch import nn
+from torch.distributed import fsdp
+from torch.distributed.device_mesh import DeviceMesh
+
+from flexreduce.sharded._support import reason_to_refuse
+
+__all__ = ["fully_shard"]
+
+
+def fully_shard(
+    module: nn.Module | list[nn.Module], *, mesh: DeviceMesh | None = None, **options: Any
+) -> Any:
+    """Shards a module as ``torch.distributed.fsdp.fully_shard`` does, and takes its arguments.
+
+    Ranks may then run different parts of the model, in any order and any number of times. After a
+    backward, each gradient's ``full_tensor()`` is the mean over ranks, and a gradient that no rank
+    had stays ``None``. A rank that has no backward to run calls ``module.sync_gradients()``.
+
+    It raises ``RuntimeError``, before it changes the module, on a torch older than 2.13.
+    """
+    if reason := reason_to_refuse():
+        raise RuntimeError(reason)
+    from torch.distributed.fsdp._fully_shard._fsdp_init import _init_default_mesh
+
+    from flexreduce.sharded._state import take_over
+
+    mesh = mesh or _init_default_mesh()
+    sharded = fsdp.fully_shard(module, mesh=mesh, **options)
+    first: Any = module if isinstance(module, nn.Module) else module[0]
+    take_over(first._get_fsdp_state(), mesh)
+    return sharded

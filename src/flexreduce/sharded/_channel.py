@@ -1,0 +1,116 @@
+"""The host channel between all ranks that hold a part of a sharded model."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NoReturn
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+from flexreduce._build import load
+from flexreduce._connect import Connection
+from flexreduce._options import Options
+from flexreduce._roll_call import RollCall, group_timeout
+from flexreduce.errors import RankLostError
+
+if TYPE_CHECKING:
+    from flexreduce._C import ChannelClient
+
+
+def ranks_of(mesh: DeviceMesh) -> frozenset[int]:
+    return frozenset(mesh.mesh.flatten().tolist())
+
+
+@dataclass
+class Waiting:
+    """What a stall report needs to know about the current wait."""
+
+    round: int = 1  # Counts the backwards that reduce.
+    group: dist.ProcessGroup | None = (
+        None  # That of the collective which this rank is about to issue.
+    )
+
+
+class _Reporter:
+    def __init__(self, roll_call: RollCall, home: torch.device, waiting: Waiting) -> None:
+        self._roll_call, self._home, self._waiting = roll_call, home, waiting
+
+    def still_waiting(self, seconds: float, peer: int) -> str | None:
+        # The user may have made a group with a long timeout for the sake of this very wait.
+        group = self._waiting.group
+        least_timeout = 0 if group is None else group_timeout(group, self._home)
+        return self._roll_call.still_waiting(self._waiting.round, seconds, peer, least_timeout)
+
+    def describe_absent_ranks(self) -> str:
+        return self._roll_call.describe_absent_ranks(self._waiting.round)
+
+
+class MeshChannel:
+    """Its constructor is a collective.
+
+    A mesh may have no group of all its ranks, and making one would need the ranks outside it. Then
+    a message goes along one dimension after the other, which takes it to every rank as well.
+    """
+
+    def __init__(self, mesh: DeviceMesh, home: torch.device) -> None:
+        self.ranks = ranks_of(mesh)
+        self.waiting = Waiting()
+        self.breakdown: str | None = None
+        groups = mesh.get_all_groups()
+        if mesh.ndim > 1 and mesh.size() == dist.get_world_size():
+            groups = [dist.distributed_c10d._get_default_group()]
+        self._clients = {group: self._connect(group, home) for group in groups}
+        self._aborted_on_breakdown = set(groups)
+
+    def _connect(self, group: dist.ProcessGroup, home: torch.device) -> "ChannelClient":
+        # A FlexDDP leaves exchanges running during backward, so its connection cannot be shared.
+        connection = Connection(group)
+        connection.open(group, home)
+        stall_seconds = Options().with_defaults().stall_seconds
+        assert stall_seconds is not None
+        reporter = _Reporter(RollCall(group, home, connection, stall_seconds), home, self.waiting)
+        client: ChannelClient = load().ChannelClient(connection.core, group, home, reporter)
+        return client
+
+    @property
+    def has_destroyed_group(self) -> bool:
+        return any(group not in dist.distributed_c10d._world.pg_map for group in self._clients)
+
+    def client_for(self, group: dist.ProcessGroup) -> "ChannelClient":
+        """The client that can best tell which rank a collective on this group is waiting for."""
+        return self._clients.get(group) or next(iter(self._clients.values()))
+
+    def abort_on_breakdown(self, groups: Iterable[dist.ProcessGroup]) -> None:
+        for group in set(groups) - self._aborted_on_breakdown:
+            self._aborted_on_breakdown.add(group)
+            self.client_for(group).add_group(group)
+
+    def exchange(self, line: str) -> Sequence[str]:
+        """The distinct lines of all ranks, in the same order on each."""
+        if self.breakdown is not None:
+            raise RankLostError(f"this sharded model cannot go on, since {self.breakdown}")
+        lines = line + "\n"
+        try:
+            for client in self._clients.values():
+                lines = client.exchange_lines(lines)
+        except BaseException as error:
+            self.break_down(error)
+            raise
+        return lines.splitlines()
+
+    def break_down(self, error: BaseException) -> None:
+        """Tells the peers that this rank is out of step with them for good."""
+        if self.breakdown is not None:
+            return
+        self.breakdown = str(error)
+        if not isinstance(error, RankLostError):
+            cause = f"{type(error).__name__}: {error}".splitlines()[0]
+            self.breakdown = f"rank {dist.get_rank()} stopped while synchronising: {cause}"
+        for client in self._clients.values():
+            client.give_up(self.breakdown)
+
+    def give_up(self, reason: str) -> NoReturn:
+        error = RankLostError(reason)
+        self.break_down(error)
+        raise error

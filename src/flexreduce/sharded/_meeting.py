@@ -1,0 +1,110 @@
+"""Decides who goes on when no rank needs a gather or a reduce, and explains it if none can."""
+
+import json
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from flexreduce.sharded._requests import Need, Phase, Request, furthest_behind
+
+_MOST_NAMED = 4
+_PLACES = {
+    Phase.OUTSIDE: "outside the model",
+    Phase.FORWARD: "a forward",
+    Phase.LOCAL_BACKWARD: "a backward that reduces no gradients",
+    Phase.BACKWARD: "a backward",
+    Phase.UNRELATED_BACKWARD: "a backward",
+}
+
+
+class Whereabouts(NamedTuple):
+    """One rank's request, with its name. Only ranks that disagree pay for exchanging these."""
+
+    rank: int
+    request: Request
+    group_size: int = 0  # Of the collective's group, counting only the model's ranks.
+    group_digest: int = 0
+
+    def encode(self) -> str:
+        return json.dumps([self.rank, self.request.encode(), self.group_size, self.group_digest])
+
+    @staticmethod
+    def decode(line: str) -> "Whereabouts":
+        rank, request, *group = json.loads(line)
+        return Whereabouts(rank, Request.decode(request), *group)
+
+    @property
+    def collective(self) -> tuple[bool, str, int]:
+        """Equal on the ranks that are about to issue the same collective."""
+        return self.request.phase is Phase.OUTSIDE, self.request.subject, self.group_digest
+
+    def describe(self) -> str:
+        request, place = self.request, _PLACES[self.request.phase]
+        if request.need is Need.COLLECTIVE and request.phase is Phase.OUTSIDE:
+            return f"at a collective {place}"
+        if request.need is Need.COLLECTIVE:
+            return f"at {request.subject}, during {place}"
+        if request.need is Need.END:
+            return f"at the end of {place}" + (" that raised" if request.subject else "")
+        return place if request.phase is Phase.OUTSIDE else f"in {place}"
+
+
+def ranks_with_whole_group(everyone: Sequence[Whereabouts]) -> set[int]:
+    """The ranks at a collective that all the other members of its group have reached too."""
+    behind = furthest_behind([each.request for each in everyone])
+    waiting = [e for e in everyone if e.request.need is Need.COLLECTIVE and e.request in behind]
+    arrived = Counter(each.collective for each in waiting)
+    return {each.rank for each in waiting if arrived[each.collective] == each.group_size}
+
+
+def phases_that_may_end(requests: Sequence[Request]) -> set[Phase]:
+    """For when no collective can be issued. If the result is empty, the ranks are deadlocked."""
+    behind = furthest_behind(requests)
+    if any(r.need is Need.COLLECTIVE and r.phase is not Phase.OUTSIDE for r in behind):
+        return set()  # Its partner would come from another pass, or never.
+    ending = {request.phase for request in behind if request.need is Need.END}
+    # A rank may have run an unrelated backward for a reason of its own.
+    return ending or {Phase.UNRELATED_BACKWARD} & {request.phase for request in requests}
+
+
+def _list_ranks(descriptions: Sequence[tuple[int, str]]) -> str:
+    ranks_by_description: dict[str, list[int]] = {}
+    for rank, description in sorted(descriptions):
+        ranks_by_description.setdefault(description, []).append(rank)
+    parts = []
+    for description, ranks in ranks_by_description.items():
+        names = ", ".join(f"rank {rank}" for rank in ranks[:_MOST_NAMED])
+        more = f" and {len(ranks) - _MOST_NAMED} more" if len(ranks) > _MOST_NAMED else ""
+        parts.append(f"{names}{more} {'is' if len(ranks) == 1 else 'are'} {description}")
+    return "; ".join(parts)
+
+
+_SKIPPED_BACKWARD = (
+    "Every rank must run the same number of backwards that reduce gradients, and then step. A rank "
+    "that skips one calls model.sync_gradients(), and an extra one belongs under "
+    "set_requires_gradient_sync(False)"
+)
+
+
+def explain_deadlock(everyone: Sequence[Whereabouts]) -> str:
+    places = _list_ranks([(each.rank, each.describe()) for each in everyone])
+    requests = [each.request for each in everyone]
+    if all(r.need is not Need.COLLECTIVE or r.phase is Phase.OUTSIDE for r in requests):
+        return f"the ranks are out of step: {places}. {_SKIPPED_BACKWARD}"
+    return (
+        f"the model communicates, and its ranks ran different graphs: {places}. A module that uses "
+        "tensor parallelism, SyncBatchNorm or another collective must run on all ranks of its "
+        "group, in the same order. Make the choice the same on those ranks, for instance by giving "
+        "them one seed and one batch"
+    )
+
+
+def explain_uneven_steps(everyone: Sequence[Whereabouts]) -> str:
+    places = [
+        (each.rank, f"{each.describe()} after {each.request.optimizer_steps} optimizer step(s)")
+        for each in everyone
+    ]
+    return (
+        f"the ranks are out of step: since gradients were last reduced, {_list_ranks(places)}. "
+        f"{_SKIPPED_BACKWARD}"
+    )

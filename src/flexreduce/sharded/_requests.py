@@ -1,0 +1,117 @@
+"""What a rank asks of its peers, and what all ranks do about it. Nothing here touches a tensor.
+
+A *unit* is the parameters that FSDP2 gathers and reduces together. A rank that cannot go on alone
+posts a `Request` on the host channel. Every rank receives the same set of requests, derives the
+same `Operation`s from it, and runs them, whether it asked for them or not. A rank whose request was
+not served posts it again.
+
+Ranks that are further behind are served first, so that a unit travels once per pass although ranks
+reach it at different times. A unit's *position* says how far into a forward it runs.
+"""
+
+import json
+from collections.abc import Sequence
+from enum import IntEnum
+from typing import NamedTuple
+
+
+class Phase(IntEnum):
+    """Where a rank is. Each phase but the first is a *pass*, which ranks end together."""
+
+    OUTSIDE = 0
+    FORWARD = 1
+    LOCAL_BACKWARD = 2  # It reduces nothing: `autograd.grad`, or gradient sync is off.
+    BACKWARD = 3
+    UNRELATED_BACKWARD = 4  # It followed a forward, and reached none of the model.
+
+    @property
+    def can_reduce(self) -> bool:
+        """Elsewhere a `zero_grad()` may yet come, and erase this rank's shard of the mean."""
+        return self >= Phase.BACKWARD
+
+    @property
+    def runs_backwards(self) -> bool:
+        return self >= Phase.LOCAL_BACKWARD
+
+
+class Need(IntEnum):
+    """What a rank is waiting for."""
+
+    NEW_MODEL = 0  # To run a model that has not run before.
+    GATHER = 1
+    REDUCE = 2
+    COLLECTIVE = 3  # To issue a collective that is not FSDP2's.
+    END = 4  # To leave its pass, and so to stop serving.
+
+
+class Gather(NamedTuple):
+    unit: int
+    is_from_post_forward_mesh: bool  # The smaller mesh of an integer `reshard_after_forward`.
+
+
+class Reduce(NamedTuple):
+    unit: int
+    present: int  # One bit for each of the unit's parameters that has a gradient.
+
+
+Operation = Gather | Reduce
+
+
+class Request(NamedTuple):
+    phase: Phase
+    need: Need
+    # Each operation comes after its position. The gathers include prefetches, which no rank waits for.
+    gathers: Sequence[tuple[int, Gather]] = ()
+    reduces: Sequence[tuple[int, Reduce]] = ()
+    subject: str = ""  # The new model, the collective, or the rank whose backward raised.
+    models: Sequence[str] = ()  # Those that the backward has reached.
+    optimizer_steps: int = 0  # Since the last backward that reduced.
+    plan: str = ""  # Names the pass, in its first request.
+    has_left_plan: bool = False
+
+    def encode(self) -> str:
+        return json.dumps(self)
+
+    @staticmethod
+    def decode(line: str) -> "Request":
+        phase, need, gathers, reduces, *rest = json.loads(line)
+        return Request(
+            Phase(phase),
+            Need(need),
+            [(position, Gather(*gather)) for position, gather in gathers],
+            [(position, Reduce(*reduce)) for position, reduce in reduces],
+            *rest,
+        )
+
+
+def _order(phase: Phase, position: int, unit: int) -> tuple[bool, int, int]:
+    return (True, -position, -unit) if phase.runs_backwards else (False, position, unit)
+
+
+def furthest_behind(requests: Sequence[Request]) -> Sequence[Request]:
+    """The requests that may be served now. No gradient is reduced until all ranks are ready to."""
+    return [request for request in requests if not request.phase.can_reduce] or requests
+
+
+def choose_operations(requests: Sequence[Request]) -> list[Operation]:
+    """`requests` holds each distinct request once, so it has one if all ranks agree."""
+    if len(requests) == 1:
+        return [operation for _, operation in (*requests[0].gathers, *requests[0].reduces)]
+    waiting = [r for r in furthest_behind(requests) if r.need in (Need.GATHER, Need.REDUCE)]
+    gathers = [(_order(r.phase, at, g.unit), g.unit) for r in waiting for at, g in r.gathers]
+    reduces = [(_order(r.phase, at, g.unit), g.unit) for r in waiting for at, g in r.reduces]
+    operations: list[Operation] = []
+    # The gather comes first, as in FSDP2, since the reduce has to wait for the unit's backward.
+    if gathers:
+        unit = min(gathers)[1]
+        # Only a rank that ran the unit's forward holds a shard on the smaller mesh.
+        is_small = all(any(g == (unit, True) for _, g in r.gathers) for r in requests)
+        operations.append(Gather(unit, is_small))
+    # A rank that has yet to gather this unit, or one before it, may soon have gradients to add.
+    if reduces and not (gathers and min(gathers) <= min(reduces)):
+        unit, present = min(reduces)[1], 0
+        for request in waiting:
+            for _, reduce in request.reduces:
+                present |= reduce.present if reduce.unit == unit else 0
+        operations.append(Reduce(unit, present))
+    return operations

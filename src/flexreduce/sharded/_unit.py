@@ -1,0 +1,247 @@
+"""FSDP2's parameter group, changed to ask before it communicates, and to serve ranks that ask.
+
+All that depends on how FSDP2 keeps parameters and gradients is in this file.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.fsdp._fully_shard._fsdp_collectives import (
+    DefaultReduceScatter,
+    foreach_all_gather,
+)
+from torch.distributed.fsdp._fully_shard._fsdp_common import (
+    FSDPMeshInfo,
+    TrainingState,
+)
+from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam, ShardedState
+from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
+from torch.distributed.tensor import DTensor
+
+from flexreduce.sharded._gloo import AllToAllReduceScatter
+
+if TYPE_CHECKING:
+    from flexreduce.sharded._passes import Passes
+    from flexreduce.sharded._state import State
+
+
+def _accumulated_grad(param: FSDPParam) -> torch.Tensor | None:
+    """Where torch keeps a gradient in the reduce dtype between micro-batches, until 2.16."""
+    return getattr(param, "unsharded_accumulated_grad", None)
+
+
+@contextlib.contextmanager
+def _replaced(target: object, **values: Any) -> Iterator[None]:
+    before = {name: getattr(target, name) for name in values}
+    vars(target).update(values)
+    try:
+        yield
+    finally:
+        vars(target).update(before)
+
+
+class Unit(FSDPParamGroup):
+    """A set of its parameters is an integer, with one bit for each."""
+
+    number: int
+    state: "State"
+    _passes: "Passes"
+    _awaiting_all_reduce: int  # What `set_requires_all_reduce(False)` has left reduced in part.
+
+    @staticmethod
+    def convert(group: FSDPParamGroup, state: "State", passes: "Passes") -> "Unit":
+        group.__class__ = Unit
+        assert isinstance(group, Unit)
+        group._passes, group.state, group._awaiting_all_reduce = passes, state, 0
+        if (
+            type(group._reduce_scatter_comm) is DefaultReduceScatter
+            and group.device.type == "cpu"
+            and isinstance(group.mesh_info, FSDPMeshInfo)
+            and group._reduce_scatter_process_group._get_backend(group.device).name() == "gloo"
+        ):
+            group._reduce_scatter_comm = AllToAllReduceScatter()
+        return group
+
+    @property
+    def name(self) -> str:
+        return f"'{self._module_fqn}'" if self._module_fqn else "the root module"
+
+    @property
+    def is_in_forward(self) -> bool:
+        return self._training_state is TrainingState.FORWARD
+
+    @property
+    def has_been_gathered(self) -> bool:
+        return hasattr(self.fsdp_params[0], "_unsharded_param")
+
+    @property
+    def can_reduce_zeros_unnoticed(self) -> bool:
+        """Whether a gradient that no rank had could be set back to None afterwards."""
+        return (
+            self.all_reduce_grads
+            and not self._awaiting_all_reduce
+            and not any(p.sharded_param._post_accumulate_grad_hooks for p in self.fsdp_params)
+        )
+
+    def process_groups(self) -> Iterator[dist.ProcessGroup]:
+        for info in filter(None, (self.mesh_info, self.post_forward_mesh_info)):
+            yield from info.mesh.get_all_groups()
+        yield from self.fsdp_params[0].sharded_param.device_mesh.get_all_groups()  # type: ignore[attr-defined]
+
+    def _parameters_in(self, bits: int) -> list[FSDPParam]:
+        return [param for at, param in enumerate(self.fsdp_params) if bits >> at & 1]
+
+    # FSDP2 calls these three.
+
+    def unshard(self, async_op: bool = False) -> None:
+        is_skipped = (
+            not self.unshard_in_backward and self._training_state is TrainingState.PRE_BACKWARD
+        )
+        if self._all_gather_result is None and not self.is_unsharded and not is_skipped:
+            self._passes.want_gather(self, async_op, self._training_state)
+
+    def wait_for_unshard(self) -> None:
+        self._passes.server.wait_for_gather(self)
+        super().wait_for_unshard()
+
+    def post_backward(self, *unused: Any) -> None:
+        if not self.reduce_grads and self.has_been_gathered:
+            super().post_backward()
+        elif self.reshard_after_backward:
+            self._to_sharded()
+        if self.reduce_grads:
+            self._passes.reduce(self)
+        self._training_state = TrainingState.POST_BACKWARD
+        # FSDP2 would take the unit's next forward, under another reentrant checkpoint, for part of
+        # this backward. It would give that forward no hooks, and never reduce its gradients.
+        groups = self.state._fsdp_param_groups
+        if self.state._training_state is TrainingState.PRE_BACKWARD and not any(
+            group._training_state is TrainingState.PRE_BACKWARD for group in groups
+        ):
+            self.state._training_state = TrainingState.IDLE
+
+    # The server calls the rest.
+
+    def gather_for_use(
+        self, async_op: bool, state: TrainingState, is_from_small_mesh: bool
+    ) -> None:
+        if self.is_sharded_post_forward and not is_from_small_mesh:
+            self._to_sharded()
+        with self.use_training_state(state):
+            if self.has_been_gathered:
+                super().unshard(async_op)
+            else:
+                self._gather_for_the_first_time()
+
+    def _gather_for_the_first_time(self) -> None:
+        """Makes the unsharded parameters, which a rank needs to contribute zeros to a reduce."""
+        with torch.inference_mode(False):
+            super().unshard()
+            super().wait_for_unshard()
+
+    def give_shard(self) -> torch.Event | None:
+        """Takes part in a gather for other ranks. Returns the event after which it is over."""
+        if not self.has_been_gathered:
+            with self.use_training_state(TrainingState.IDLE):
+                self._gather_for_the_first_time()
+            self._to_sharded()
+            return None
+        if not isinstance(self.mesh_info, FSDPMeshInfo) or self.mesh_info.shard_mesh_size == 1:
+            return None
+        streams = self.comm_ctx.get_all_gather_streams(False, TrainingState.FORWARD)
+        with contextlib.ExitStack() as stack:
+            for param in self.fsdp_params if not self.is_sharded else ():
+                stack.enter_context(_replaced(param, sharded_state=ShardedState.SHARDED))
+            group = self.mesh_info.shard_process_group
+            result = foreach_all_gather(
+                self.fsdp_params, group, False, *streams, self.device, self._all_gather_comm
+            )
+        assert result is not None
+        # The output is freed on return, to the copy-in stream, while the gather may still write it.
+        if result.all_gather_event is not None:
+            streams[0].wait_event(result.all_gather_event)
+        return result.all_gather_event
+
+    def held_gradients(self) -> int:
+        """The parameters for which this rank has something to reduce."""
+        if not self.has_been_gathered:
+            return 0
+        held = self._awaiting_all_reduce if self.all_reduce_grads else 0
+        for at, param in enumerate(self.fsdp_params):
+            if param._unsharded_param.grad is not None or _accumulated_grad(param) is not None:
+                held |= 1 << at
+        if held and self.reduce_scatter_unused_params:  # The user has asked for zeros.
+            held |= sum(
+                p.sharded_param.requires_grad << at for at, p in enumerate(self.fsdp_params)
+            )
+        return held
+
+    def finish_tensor_parallel_sums(self) -> None:
+        """FSDP2 would do this inside the reduce, where no check would see that a rank had not."""
+        for param in self.fsdp_params if self.has_been_gathered else ():
+            whole = param._unsharded_param
+            if isinstance(whole, DTensor) and isinstance(whole.grad, DTensor):
+                if whole.grad.placements != whole.placements and not self.mesh_info.is_spmd_mesh:
+                    whole.grad = whole.grad.redistribute(placements=whole.placements)
+
+    def without_sharded_gradient(self) -> int:
+        return sum((p.sharded_param.grad is None) << at for at, p in enumerate(self.fsdp_params))
+
+    def clear_sharded_gradients(self, bits: int) -> None:
+        for param in self._parameters_in(bits):
+            param.sharded_param.grad = None
+
+    def drop_unreduced_gradients(self) -> None:
+        for param in self.fsdp_params if self.has_been_gathered else ():
+            param._unsharded_param.grad = None
+            if _accumulated_grad(param) is not None:
+                param.unsharded_accumulated_grad = None
+        self.forget_partial_reduce()
+
+    def forget_partial_reduce(self) -> None:
+        self._partial_reduce_output, self._awaiting_all_reduce = None, 0
+        getattr(self, "_partial_reduce_output_layout", {}).clear()
+
+    def reduce(self, present: int) -> None:
+        """Reduces exactly these parameters, with zeros for those that have no gradient here."""
+        if self._awaiting_all_reduce and present & ~self._awaiting_all_reduce:
+            # Before 2.16, FSDP2 can only add a partial result to one of the same parameters.
+            with _replaced(self, all_reduce_grads=True):
+                self.reduce(self._awaiting_all_reduce)
+        present |= self._awaiting_all_reduce
+        included = self._parameters_in(present)
+        is_upcast = any(_accumulated_grad(param) is not None for param in included)
+        for param in included:
+            whole = param._unsharded_param
+            if whole.grad is None and _accumulated_grad(param) is None:
+                whole.grad = torch.zeros_like(whole, dtype=whole.grad_dtype)
+            if is_upcast:  # FSDP2 wants one dtype for all the gradients of a reduce.
+                param.accumulate_unsharded_grad_if_needed()
+                param.to_accumulated_grad_if_needed()
+        with contextlib.ExitStack() as stack:
+            for param in self._parameters_in(~present & self.held_gradients()):
+                stack.enter_context(self._gradient_hidden(param))
+            # The unit may be in the middle of its own backward on this rank.
+            stack.enter_context(
+                _replaced(
+                    self,
+                    _training_state=self._training_state,
+                    reduce_grads=True,
+                    reduce_scatter_unused_params=False,
+                    reshard_after_backward=False,
+                )
+            )
+            super().post_backward()
+        self._awaiting_all_reduce = 0 if self._partial_reduce_output is None else present
+
+    @staticmethod
+    @contextlib.contextmanager
+    def _gradient_hidden(param: FSDPParam) -> Iterator[None]:
+        """FSDP2 passes over a parameter that has no unsharded form yet."""
+        names = {"_unsharded_param", "unsharded_accumulated_grad"} & vars(param).keys()
+        with _replaced(param, **dict.fromkeys(names)):
+            del param._unsharded_param
+            yield
