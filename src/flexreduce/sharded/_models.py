@@ -59,7 +59,7 @@ def widest_mesh(root: "State") -> tuple[DeviceMesh, frozenset[int]]:
 
 
 def _describe(root: "State", ranks: frozenset[int]) -> list[str]:
-    """What must be the same on all ranks. Ranks on different sub-meshes may hold different experts."""
+    """What must be the same on all ranks. Different sub-meshes may hold different experts."""
     is_everywhere = {mesh: ranks_of(mesh) == ranks for mesh in map(_mesh_of, _parameters(root))}
     return [
         f"'{p._param_fqn}' of shape {tuple(p.sharded_param.shape)} in unit {number}"

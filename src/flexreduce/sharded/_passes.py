@@ -97,7 +97,9 @@ class Passes:
     # What the units ask for.
 
     def want_gather(self, unit: Unit, async_op: bool, state: TrainingState) -> None:
-        self.server.want_gather(unit, async_op, state)
+        """As a rule this waits for no rank: the gather is asked for with the next request."""
+        self.server.runner.wanted[unit] = async_op, state
+        self.server.runner.prefetch_if_planned(unit)
         is_outside = self.server.phase is Phase.OUTSIDE
         if is_outside or (async_op and not unit.unshard_async_op):  # The user called `unshard`.
             self.server.wait_for_gather(unit)
@@ -111,7 +113,7 @@ class Passes:
                 self.server.reduce(unit, held)
         elif self.server.phase is Phase.OUTSIDE:
             # Pipeline schedules reduce each unit by hand, on all ranks, after their last backward.
-            self.server.begin_pass(Phase.BACKWARD, "")
+            self.server.begin_pass(Phase.BACKWARD)
             self.server.reduce(unit, unit.held_gradients())
             self.server.leave_pass()
 
@@ -137,6 +139,18 @@ class Passes:
             self.server.leave_pass()
         self.server.channel.waiting.group = None
 
+    def before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
+        self.server.optimizer_steps += 1
+        whole = [unit for unit in self.server.units.values() if not unit.is_sharded]
+        if not whole or self.server.phase is not Phase.OUTSIDE:
+            return
+        # A forward with no backward leaves some units gathered. FSDP2 would go on to use those
+        # copies, which this step is about to make outdated.
+        stepped = {param for group in optimizer.param_groups for param in group["params"]}
+        for unit in whole:
+            if any(param.sharded_param in stepped for param in unit.fsdp_params):
+                unit._to_sharded()
+
     # Backward.
 
     def reach(self, root: "State") -> None:
@@ -156,7 +170,7 @@ class Passes:
     def sync_gradients(self, root: "State") -> None:
         if root.reduces_gradients:
             self._forward_owner, self._reached[root.key] = None, root
-            self.server.begin_pass(Phase.BACKWARD, "")
+            self.server.begin_pass(Phase.BACKWARD)
             self.end_engine_call(EngineCall.BACKWARD, has_raised=False)
 
     def end_engine_call(self, call: EngineCall, has_raised: bool) -> None:
@@ -170,7 +184,7 @@ class Passes:
             if call is EngineCall.AUTOGRAD_GRAD or not expected:
                 return
             # The loss may be a constant, because this rank had nothing to learn from.
-            self.server.begin_pass(Phase.UNRELATED_BACKWARD, "")
+            self.server.begin_pass(Phase.UNRELATED_BACKWARD)
             if any(unit.held_gradients() for root in expected for unit in root.units):
                 self.server.phase = Phase.BACKWARD
         try:

@@ -16,7 +16,7 @@ from flexreduce._build import load
 from flexreduce.errors import SyncError
 from flexreduce.sharded import _optimizer_state
 from flexreduce.sharded._passes import EngineCall, Passes
-from flexreduce.sharded._server import Server
+from flexreduce.sharded._runner import Runner
 
 if TYPE_CHECKING:
     from flexreduce._C import ChannelClient
@@ -55,8 +55,8 @@ def _around_engine(run_backward: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _before_collective(group: dist.ProcessGroup, operator: str) -> "ChannelClient | None":
-    if Server.busy_channel:
-        return Server.busy_channel.client_for(group)
+    if Runner.busy_channel:
+        return Runner.busy_channel.client_for(group)
     name = operator.removeprefix("c10d::").strip("_")
     for passes in Passes.all() if name not in _NOT_ASKED_FOR else ():
         passes.before_collective(group, name)
@@ -68,7 +68,7 @@ def _before_optimizer_step(optimizer: Optimizer, *unused: Any) -> None:
     if any(isinstance(p, DTensor) for group in optimizer.param_groups for p in group["params"]):
         _optimizer_state.keep_checkpoints_whole(optimizer)
         for passes in Passes.all():
-            passes.server.optimizer_steps += 1
+            passes.before_optimizer_step(optimizer)
 
 
 @functools.cache

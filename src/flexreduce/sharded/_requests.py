@@ -60,14 +60,18 @@ Operation = Gather | Reduce
 class Request(NamedTuple):
     phase: Phase
     need: Need
-    # Each operation comes after its position. The gathers include prefetches, which no rank waits for.
+    # Each operation comes after its position. The gathers include those that are prefetches.
     gathers: Sequence[tuple[int, Gather]] = ()
     reduces: Sequence[tuple[int, Reduce]] = ()
     subject: str = ""  # The new model, the collective, or the rank whose backward raised.
     models: Sequence[str] = ()  # Those that the backward has reached.
     optimizer_steps: int = 0  # Since the last backward that reduced.
-    plan: str = ""  # Names the pass, in its first request.
+    pass_name: str = ""  # In the first request of a pass that could follow a plan.
     has_left_plan: bool = False
+
+    @property
+    def operations(self) -> list[Operation]:
+        return [*(gather for _, gather in self.gathers), *(reduce for _, reduce in self.reduces)]
 
     def encode(self) -> str:
         return json.dumps(self)
@@ -96,7 +100,7 @@ def furthest_behind(requests: Sequence[Request]) -> Sequence[Request]:
 def choose_operations(requests: Sequence[Request]) -> list[Operation]:
     """`requests` holds each distinct request once, so it has one if all ranks agree."""
     if len(requests) == 1:
-        return [operation for _, operation in (*requests[0].gathers, *requests[0].reduces)]
+        return requests[0].operations
     waiting = [r for r in furthest_behind(requests) if r.need in (Need.GATHER, Need.REDUCE)]
     gathers = [(_order(r.phase, at, g.unit), g.unit) for r in waiting for at, g in r.gathers]
     reduces = [(_order(r.phase, at, g.unit), g.unit) for r in waiting for at, g in r.reduces]

@@ -37,7 +37,7 @@ class State(FSDPState):
         return any(unit.reduce_grads for unit in self.units)
 
     def convert_tree(self, passes: Passes) -> list[Unit]:
-        """Takes over the whole model, including modules that torch's own `fully_shard` has sharded."""
+        """Takes over the whole model, including modules that torch's `fully_shard` sharded."""
         for state in self._state_ctx.all_states:
             converted = _convert(state)
             converted._passes = passes
@@ -71,7 +71,7 @@ class State(FSDPState):
     def _root_pre_forward(
         self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        if self._state_ctx.iter_forward_root is None:
+        if self._state_ctx.iter_forward_root is None or self._passes is None:
             self._connected_passes().begin_forward(self)
         return super()._root_pre_forward(module, args, kwargs)
 
@@ -105,7 +105,7 @@ class State(FSDPState):
             unit.forget_partial_reduce()
 
     def _leave_forward(self) -> None:
-        if self._passes and any(map(self._passes.is_forward_of, self._state_ctx.all_states)):  # type: ignore[arg-type]
+        if self._passes and any(map(self._passes.is_forward_of, self._state_ctx.all_states)):
             self._passes.leave_forward()
 
     # Backward.
@@ -121,7 +121,7 @@ class State(FSDPState):
 
     def end_backward(self) -> None:
         context: Any = self._state_ctx
-        if getattr(context, "manual_backward_finalization_active", False) is None:  # From 2.16.
+        if getattr(context, "manual_backward_finalization_active", False) is None:  # From 2.15.
             context.manual_backward_finalization_active = context.manual_backward_finalization
         for unit in self.units:
             if not unit.is_sharded:  # FSDP2 reshards only the units that have had no backward.
@@ -135,7 +135,7 @@ class State(FSDPState):
                     group.post_backward()
 
     def finalize_backward(self, **options: Any) -> None:
-        """From 2.16. Ranks have marked different units, and all must ask about the same ones."""
+        """From 2.15. Ranks have marked different units, and all must ask about the same ones."""
         for unit in self.units if self._passes else ():
             vars(unit)["_post_backward_pending"] = True
         super().finalize_backward(**options)  # type: ignore[misc]
@@ -151,7 +151,7 @@ def _class_over(native: type) -> type:
 
 def _convert(state: FSDPState) -> State:
     if not isinstance(state, State):
-        state.__class__ = _class_over(state.__class__)
+        state.__class__ = _class_over(cast(type, type(state)))
     return cast(State, state)
 
 

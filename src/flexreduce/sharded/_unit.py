@@ -29,8 +29,8 @@ if TYPE_CHECKING:
 
 
 def _accumulated_grad(param: FSDPParam) -> torch.Tensor | None:
-    """Where torch keeps a gradient in the reduce dtype between micro-batches, until 2.16."""
-    return getattr(param, "unsharded_accumulated_grad", None)
+    """Where torch keeps a gradient in the reduce dtype between micro-batches, until 2.15."""
+    return vars(param).get("unsharded_accumulated_grad")
 
 
 @contextlib.contextmanager
@@ -181,11 +181,11 @@ class Unit(FSDPParamGroup):
 
     def finish_tensor_parallel_sums(self) -> None:
         """FSDP2 would do this inside the reduce, where no check would see that a rank had not."""
-        for param in self.fsdp_params if self.has_been_gathered else ():
-            whole = param._unsharded_param
+        if not self.has_been_gathered or self.mesh_info.is_spmd_mesh:
+            return
+        for whole in (param._unsharded_param for param in self.fsdp_params if param.is_dtensor):
             if isinstance(whole, DTensor) and isinstance(whole.grad, DTensor):
-                if whole.grad.placements != whole.placements and not self.mesh_info.is_spmd_mesh:
-                    whole.grad = whole.grad.redistribute(placements=whole.placements)
+                whole.grad = whole.grad.redistribute(placements=whole.placements)
 
     def without_sharded_gradient(self) -> int:
         return sum((p.sharded_param.grad is None) << at for at, p in enumerate(self.fsdp_params))
@@ -208,7 +208,7 @@ class Unit(FSDPParamGroup):
     def reduce(self, present: int) -> None:
         """Reduces exactly these parameters, with zeros for those that have no gradient here."""
         if self._awaiting_all_reduce and present & ~self._awaiting_all_reduce:
-            # Before 2.16, FSDP2 can only add a partial result to one of the same parameters.
+            # Before 2.15, FSDP2 can only add a partial result to one of the same parameters.
             with _replaced(self, all_reduce_grads=True):
                 self.reduce(self._awaiting_all_reduce)
         present |= self._awaiting_all_reduce

@@ -1,0 +1,110 @@
+"""Runs the operations that all ranks have agreed on, one by one or as a whole plan."""
+
+import contextlib
+from collections import deque
+from collections.abc import Iterable, Iterator
+from typing import Any, ClassVar
+
+import torch
+from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
+
+from flexreduce.sharded._channel import MeshChannel
+from flexreduce.sharded._plans import Plans
+from flexreduce.sharded._requests import Gather, Operation, Reduce
+from flexreduce.sharded._unit import Unit
+
+
+class Runner:
+    # The channel of the runner that is at work, whose collectives need no request.
+    busy_channel: ClassVar[MeshChannel | None] = None
+
+    def __init__(self, channel: MeshChannel) -> None:
+        self.plans = Plans()
+        # The gathers that this rank has a use for, with FSDP2's arguments for each.
+        self.wanted: dict[Unit, tuple[bool, TrainingState]] = {}
+        self.has_left_plan = False
+        # By unit number: the gradients that this rank had, of those that this pass has reduced.
+        self.contributed: dict[int, int] = {}
+        self._channel = channel
+        self._plan: deque[tuple[Operation, Unit]] = deque()  # What remains of it.
+        self._made_by_plan: dict[Unit, int] = {}  # Gradients that were None before it ran.
+        # By FSDP2's communication context: the end of the last gather that ran for other ranks.
+        self._given: dict[Any, torch.Event | None] = {}
+
+    @contextlib.contextmanager
+    def in_step_with_peers(self) -> Iterator[None]:
+        """Peers are about to issue the same collectives, so an error here is theirs too."""
+        outer, Runner.busy_channel = Runner.busy_channel, self._channel
+        try:
+            yield
+        except BaseException as error:
+            self._plan.clear()
+            self._channel.break_down(error)
+            raise
+        finally:
+            Runner.busy_channel = outer
+
+    def run(self, operation: Operation, unit: Unit) -> None:
+        self.plans.record(operation)
+        if isinstance(operation, Reduce):
+            mine = unit.held_gradients() & operation.present
+            self.contributed[unit.number] = self.contributed.get(unit.number, 0) | mine
+            if operation.present:
+                unit.reduce(operation.present)
+            return
+        if operation.is_from_post_forward_mesh:
+            self.plans.abandon_pass()  # A rank that left the plan would have no shard to give.
+        if unit in self.wanted:
+            unit.gather_for_use(*self.wanted.pop(unit), operation.is_from_post_forward_mesh)
+            return
+        context = unit.comm_ctx
+        if context not in self._given:
+            # The optimizer may still be writing the shard, since this model may not have run here.
+            context.all_gather_copy_in_stream.wait_stream(unit.device_handle.current_stream())
+        self._given[context] = unit.give_shard() or self._given.get(context)
+
+    def leave_pass(self) -> None:
+        self.finish_plan()
+        # The optimizer must not write a shard that is still being read for another rank.
+        for context, event in self._given.items():
+            if event is not None:
+                context.device_handle.current_stream().wait_event(event)
+        self.has_left_plan = False
+        for each in (self.wanted, self.contributed, self._made_by_plan, self._given):
+            each.clear()
+
+    @property
+    def has_plan(self) -> bool:
+        return bool(self._plan)
+
+    def follow(self, plan: Iterable[tuple[Operation, Unit]]) -> None:
+        self._plan.extend(plan)
+
+    def prefetch_if_planned(self, unit: Unit) -> None:
+        if self._plan and self._plan[0][1] is unit and isinstance(self._plan[0][0], Gather):
+            self.run_next_of_plan()
+
+    def run_next_of_plan(self, mine: Reduce | None = None) -> Operation:
+        operation, unit = self._plan.popleft()
+        if isinstance(operation, Reduce):
+            made = operation.present & unit.without_sharded_gradient()
+            self._made_by_plan[unit] = self._made_by_plan.get(unit, 0) | made
+        is_mine = operation == mine if isinstance(operation, Reduce) else unit in self.wanted
+        self.has_left_plan |= not is_mine
+        with self.in_step_with_peers():
+            self.run(operation, unit)
+        return operation
+
+    def finish_plan(self) -> None:
+        while self._plan:
+            self.run_next_of_plan()
+
+    def clear_gradients_that_no_rank_had(self) -> None:
+        """An exchange. A wrong plan may have reduced nothing but zeros for some parameters."""
+        mine = " ".join(f"{number}:{bits}" for number, bits in self.contributed.items())
+        anywhere: dict[int, int] = {}
+        for entry in " ".join(self._channel.exchange(mine)).split():
+            number, bits = map(int, entry.split(":"))
+            anywhere[number] = anywhere.get(number, 0) | bits
+        for unit, made in self._made_by_plan.items():
+            unit.clear_sharded_gradients(made & ~anywhere[unit.number])

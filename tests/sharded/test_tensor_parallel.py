@@ -1,0 +1,50 @@
+"""Two data-parallel ranks by two tensor-parallel ones."""
+
+import copy
+
+import pytest
+import torch
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+from flexreduce import SyncError, fully_shard
+from sharded import oracle
+from sharded.models import Stack
+from sharded.scenarios import layerdrop
+from support.cases import batch
+from support.ranks import run_ranks
+
+pytestmark = oracle.needs_support
+
+
+def twins():
+    torch.set_default_dtype(torch.float64)
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "tensor"))
+    torch.manual_seed(0)
+    bare = Stack()
+    model = copy.deepcopy(bare)
+    for layer in model.layers:
+        plan = {"up": ColwiseParallel(), "down": RowwiseParallel()}
+        fully_shard(parallelize_module(layer, mesh["tensor"], plan), mesh=mesh["data"])
+    return fully_shard(model, mesh=mesh["data"]), bare
+
+
+def test_data_parallel_ranks_may_differ():
+    def body(rank, world):
+        model, bare = twins()
+        for number in range(4):
+            oracle.check_step(model, bare, layerdrop, number, data_ranks=(rank // 2, 2))
+            model.zero_grad()
+            bare.zero_grad()
+
+    run_ranks(body, 4, timeout=20)
+
+
+@pytest.mark.parametrize("other_order", [(0, 2), (0,)], ids=["another layer", "fewer layers"])
+def test_tensor_parallel_ranks_that_differ_are_named(other_order):
+    def body(rank, world):
+        model, _ = twins()
+        with pytest.raises(SyncError, match=r"rank 2 is at allreduce .* in 'layers\.1'"):
+            oracle.backward(model(batch(), other_order if rank == 3 else (0, 1)))
+
+    run_ranks(body, 4, deadline=30)
