@@ -53,8 +53,8 @@ def _prepare(environment, rank, world):
     prepare_device(rank, world)
 
 
-def check_order():
-    assert CARDS or not rig.device().races(), rig.device().races()
+def check_order(where=""):
+    assert CARDS or not rig.device().races(), f"{where} {rig.device().races()}"
 
 
 def _run_then_check_order(body, rank, world):

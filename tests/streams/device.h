@@ -102,6 +102,11 @@ struct Allocator final : c10::Allocator {
 struct Hooks final : at::PrivateUse1HooksInterface {
   bool hasPrimaryContext(c10::DeviceIndex) const override { return true; }
   c10::Allocator* getPinnedMemoryAllocator() const override { return c10::GetAllocator(c10::kCPU); }
+  // FSDP2 only ever resizes from nothing or to nothing, so there are no contents to keep.
+  void resizePrivateUse1Bytes(const c10::Storage& storage, size_t bytes) const override {
+    storage.set_data_ptr_noswap(storage.allocator()->allocate(bytes));
+    storage.set_nbytes(bytes);
+  }
 };
 
 // The same memory as a CPU tensor, after noting what the current stream does to it.

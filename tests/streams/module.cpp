@@ -88,6 +88,26 @@ class Backend final : public c10d::Backend {
     });
   }
 
+  WorkPtr _allgather_base(at::Tensor& output, at::Tensor& input,
+                          const c10d::AllgatherOptions& options) override {
+    return run({output, input},
+               [&](Tensors& plain) { return gloo_->_allgather_base(plain[0], plain[1], options); });
+  }
+
+  // DTensor gathers with this, one tensor at a time.
+  WorkPtr allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inputs,
+                                          const c10d::AllgatherOptions& options) override {
+    TORCH_CHECK(inputs.size() == 1);
+    return _allgather_base(outputs[0], inputs[0], options);
+  }
+
+  WorkPtr _reduce_scatter_base(at::Tensor& output, at::Tensor& input,
+                               const c10d::ReduceScatterOptions& options) override {
+    return run({output, input}, [&](Tensors& plain) {
+      return gloo_->_reduce_scatter_base(plain[0], plain[1], options);
+    });
+  }
+
  private:
   template <class Collective>
   WorkPtr run(const Tensors& tensors, Collective collective) {
@@ -129,6 +149,7 @@ PYBIND11_MODULE(sim_device, module) {
   module.def("record_stream", [](const at::Tensor& tensor, int stream) {
     tensor.record_stream(stream_at(tensor.device(), stream));
   });
+  module.def("allow_order_after_freeing", [] { timeline.allow_order_after_freeing(); });
   module.def("expect_no_peers", [] { are_peers_absent = true; });
   module.def("inspect",
              [](const at::Tensor& tensor) { return touch(tensor, Timeline::kInspect).clone(); });

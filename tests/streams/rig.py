@@ -30,6 +30,11 @@ def device():
         manual_seed_all=lambda seed: None,
         _is_in_bad_fork=lambda: False,
         get_amp_supported_dtype=lambda: [torch.float16, torch.bfloat16],
+        # FSDP2 manages its streams through these.
+        Stream=lambda priority=0: torch.Stream("sim"),
+        Event=lambda: torch.Event("sim"),
+        current_stream=lambda device=None: torch.accelerator.current_stream(),
+        stream=lambda stream: stream,
     )
     torch._register_device_module("sim", facts)
     sim = load_extension("sim_device", Path(__file__).with_name("module.cpp"))

@@ -12,6 +12,7 @@
 #include <mutex>
 #include <set>
 #include <string>
+#include <utility>
 #include <vector>
 
 namespace sim {
@@ -51,6 +52,9 @@ class Timeline {
 
   void* allocate(size_t bytes, int stream) {
     const std::lock_guard lock(mutex_);
+    for (const Access& access : std::exchange(unordered_when_freed_[stream], {})) {
+      if (access.time > clocks_[stream][access.stream]) report("reused", stream, access);
+    }
     char* const start = static_cast<char*>(std::malloc(bytes + 1));
     blocks_[start] = {stream, {}, {}};
     return start;
@@ -68,10 +72,18 @@ class Timeline {
     Clock reuse = clocks_[block.mapped().stream];
     for (int stream : block.mapped().recorded) advance(reuse, clocks_[stream]);
     for (const Access& access : block.mapped().accesses) {
-      if (access.time > reuse[access.stream]) report("freed", block.mapped().stream, access);
+      if (access.time <= reuse[access.stream]) continue;
+      if (allows_order_after_freeing_) {
+        unordered_when_freed_[block.mapped().stream].push_back(access);
+      } else {
+        report("freed", block.mapped().stream, access);
+      }
     }
     std::free(start);
   }
+
+  // FSDP2 frees some memory first, and orders its stream only before that next allocates.
+  void allow_order_after_freeing() { allows_order_after_freeing_ = true; }
 
   void access(const void* memory, size_t bytes, int stream, Use use) {
     if (bytes == 0) return;
@@ -121,6 +133,8 @@ class Timeline {
   std::mutex mutex_;
   std::array<Clock, kDevices * kStreamsPerDevice> clocks_{};
   std::map<const char*, Block> blocks_;
+  std::map<int, std::vector<Access>> unordered_when_freed_;  // By the stream that may reuse it.
+  bool allows_order_after_freeing_ = false;
   std::set<std::string> races_;
   int64_t host_waits_ = 0;
 };

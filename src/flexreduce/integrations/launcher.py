@@ -11,10 +11,14 @@ import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
+
+if TYPE_CHECKING:
+    from flexreduce.integrations.sharding_patch import ShardingPatch
 
 _STARTUP_FOLDER = Path(__file__).parent / "_startup"
 _LAUNCHED_PID = "_FLEXREDUCE_LAUNCHED_PID"
+_sharding_patches: list["ShardingPatch"] = []
 
 
 def _parse(argv: Sequence[str]) -> list[str]:
@@ -22,7 +26,7 @@ def _parse(argv: Sequence[str]) -> list[str]:
     parser = argparse.ArgumentParser(
         prog="python -m flexreduce run",
         usage="%(prog)s [-h] [-m] script [ARGS ...]",
-        description="Run a script with FlexDDP in place of every DistributedDataParallel.",
+        description="Run a script with flexreduce in place of DDP and of FSDP2's fully_shard.",
     )
     parser.add_argument("-m", dest="is_module", action="store_true", help="run a module by name")
     parser.add_argument("script", help="the script; all that follows it is passed on to it")
@@ -49,7 +53,14 @@ def main(argv: Sequence[str]) -> NoReturn:
     os.execve(sys.executable, command, {**os.environ, **additions})
 
 
-def patch_this_process() -> None:
+def patch_sharding() -> None:
+    """Patch FSDP for good. ``_startup`` calls this as soon as torch has imported it."""
+    from flexreduce.integrations.sharding_patch import ShardingPatch
+
+    _sharding_patches.append(ShardingPatch())
+
+
+def patch_ddp() -> None:
     """Patch DDP for good. ``_startup`` calls this as soon as torch has defined the class."""
     from flexreduce.integrations.patching import ConstructorPatch, group_size, launched_size
 
@@ -61,9 +72,10 @@ def patch_this_process() -> None:
         was_launched = os.environ.get(_LAUNCHED_PID) == str(os.getpid())
         is_a_rank = group_size() > 1 or (was_launched and launched_size() > 1)
         has_crashed = hasattr(sys, "last_value")
-        if is_a_rank and not constructor.has_wrapped and not has_crashed:
+        was_used = constructor.has_wrapped or any(p.has_seen_fsdp for p in _sharding_patches)
+        if is_a_rank and not was_used and not has_crashed:
             print(
-                f"flexreduce run wrapped nothing: {sys.argv[0]} built no DistributedDataParallel, "
-                "so FlexDDP was not on.",
+                f"flexreduce run wrapped nothing: {sys.argv[0]} built no DistributedDataParallel "
+                "and sharded no module, so flexreduce was not on.",
                 file=sys.stderr,
             )

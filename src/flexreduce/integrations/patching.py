@@ -1,4 +1,4 @@
-"""Make ``DistributedDataParallel(...)`` build a FlexDDP.
+"""Make ``DistributedDataParallel(...)`` build a FlexDDP, and FSDP2's ``fully_shard`` act as ours.
 
 The patch replaces the class's constructor and leaves the class where it is. So it reaches
 names that were bound at import, and ``isinstance`` checks hold during and after it.
@@ -13,6 +13,8 @@ from typing import Any
 
 import torch.distributed as dist
 from torch.nn.parallel.distributed import DistributedDataParallel
+
+from flexreduce.integrations.sharding_patch import ShardingPatch
 
 
 @functools.cache
@@ -72,22 +74,26 @@ class ConstructorPatch:
 def patch(**options: Any) -> Iterator[None]:
     """Within the block, every new DistributedDataParallel, in any thread, is a FlexDDP.
 
+    A module that torch's ``fully_shard`` shards in it is as if ``flexreduce.fully_shard`` had.
+
     Put it around the call that wraps the model, such as ``Trainer.train()`` or
     ``Accelerator.prepare()``. ``options`` are keyword arguments for FlexDDP. The wrappers stay
     FlexDDP after the block. In a distributed run, a block that wrapped nothing warns.
     """
-    constructor = ConstructorPatch(**options)
+    constructor, sharding = ConstructorPatch(**options), ShardingPatch()
     try:
         yield
     finally:
         constructor.undo()
-    if not constructor.has_wrapped and max(group_size(), launched_size()) > 1:
+        sharding.undo()
+    was_used = constructor.has_wrapped or sharding.has_seen_fsdp
+    if not was_used and max(group_size(), launched_size()) > 1:
         warnings.warn(
             "flexreduce.patch() wrapped nothing: no DistributedDataParallel was built inside the "
-            "block, so it did not turn FlexDDP on. Put the block around the call that wraps the "
-            "model (Trainer.train(), Accelerator.prepare()). FSDP and DeepSpeed do not use DDP, "
-            "and on CPUs neither does Trainer without use_cpu=True, nor Accelerator without "
-            "cpu=True.",
+            "block, and no module was sharded, so it did not turn flexreduce on. Put the block "
+            "around the call that wraps the model (Trainer.train(), Accelerator.prepare()). "
+            "DeepSpeed does not use DDP, and on CPUs neither does Trainer without use_cpu=True, "
+            "nor Accelerator without cpu=True.",
             RuntimeWarning,
             stacklevel=3,
         )

@@ -128,9 +128,9 @@ class Passes:
         self.server.channel.waiting.group = group
         if phase is not Phase.OUTSIDE:
             subject = f"{name} among {len(members)} ranks"
-            if phase is Phase.FORWARD:
-                running = [unit for unit in self.server.units.values() if unit.is_in_forward]
-                subject += f" in {running[-1].name}" if running else ""
+            running = [unit for unit in self.server.units.values() if unit.is_in_forward]
+            if phase is Phase.FORWARD and running:
+                subject += f" in {max(running, key=lambda unit: unit.entered_at).name}"
             self.server.meet(Need.COLLECTIVE, subject, members=members)
         # Outside a pass, the ranks that are not in the group may never post a request.
         elif members == ranks and self._has_models_on_any_rank:

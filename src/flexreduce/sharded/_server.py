@@ -185,9 +185,9 @@ class Server:
         return unit
 
     def _check_optimizer_steps(self, mine: Request, requests: Sequence[Request]) -> None:
-        """A rank that stepped early would hand out new weights in its peers' backward."""
-        is_reducing = any(request.phase is Phase.BACKWARD for request in requests)
-        if is_reducing and len({request.optimizer_steps for request in requests}) > 1:
+        """A rank that stepped early would hand out new weights in its peers' passes."""
+        uses_weights = any(r.gathers or r.phase is Phase.BACKWARD for r in requests)
+        if uses_weights and len({request.optimizer_steps for request in requests}) > 1:
             self.channel.give_up(_meeting.explain_uneven_steps(self._whereabouts(mine)))
 
     def _may_go(self, mine: Request, requests: Sequence[Request], members: frozenset[int]) -> bool:

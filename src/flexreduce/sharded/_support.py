@@ -12,6 +12,7 @@ _NEEDED = {
     "_fsdp_param_group": [
         "FSDPParamGroup._to_sharded",
         "FSDPParamGroup.post_backward",
+        "FSDPParamGroup.pre_forward",
         "FSDPParamGroup.unshard",
         "FSDPParamGroup.use_training_state",
         "FSDPParamGroup.wait_for_unshard",

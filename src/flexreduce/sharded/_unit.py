@@ -4,6 +4,7 @@ All that depends on how FSDP2 keeps parameters and gradients is in this file.
 """
 
 import contextlib
+import itertools
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -27,6 +28,8 @@ if TYPE_CHECKING:
     from flexreduce.sharded._passes import Passes
     from flexreduce.sharded._state import State
 
+_forwards = itertools.count(1)
+
 
 def _accumulated_grad(param: FSDPParam) -> torch.Tensor | None:
     """Where torch keeps a gradient in the reduce dtype between micro-batches, until 2.15."""
@@ -47,6 +50,7 @@ class Unit(FSDPParamGroup):
     """A set of its parameters is an integer, with one bit for each."""
 
     number: int
+    entered_at = 0  # Greater for a unit whose forward began later.
     state: "State"
     _passes: "Passes"
     _awaiting_all_reduce: int  # What `set_requires_all_reduce(False)` has left reduced in part.
@@ -94,7 +98,11 @@ class Unit(FSDPParamGroup):
     def _parameters_in(self, bits: int) -> list[FSDPParam]:
         return [param for at, param in enumerate(self.fsdp_params) if bits >> at & 1]
 
-    # FSDP2 calls these three.
+    # FSDP2 calls these.
+
+    def pre_forward(self, *args: Any, **kwargs: Any) -> Any:
+        self.entered_at = next(_forwards)
+        return super().pre_forward(*args, **kwargs)
 
     def unshard(self, async_op: bool = False) -> None:
         is_skipped = (

@@ -10,12 +10,15 @@ from types import ModuleType
 
 
 class PatchOnImport:
-    """Patches DDP when its module has run, and costs nothing where torch is never imported."""
+    """Applies a patch when its module has run, and costs nothing where that is never imported."""
+
+    def __init__(self, module: str, patch: str) -> None:
+        self._module, self._patch = module, patch
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if name != "torch.nn.parallel.distributed":
+        if name != self._module:
             return None
         sys.meta_path.remove(self)
         spec = importlib.util.find_spec(name)
@@ -26,13 +29,13 @@ class PatchOnImport:
         def execute_and_patch(module: ModuleType) -> None:
             execute(module)
             try:
-                from flexreduce.integrations.launcher import patch_this_process
+                from flexreduce.integrations import launcher
             except ImportError as error:  # The script started a Python of another environment.
                 print(
                     f"flexreduce run: FlexDDP is off in {sys.executable}: {error}", file=sys.stderr
                 )
             else:
-                patch_this_process()
+                getattr(launcher, self._patch)()
 
         spec.loader.exec_module = execute_and_patch  # type: ignore[method-assign]
         return spec
@@ -46,5 +49,6 @@ def run_hidden_sitecustomize() -> None:
         spec.loader.exec_module(importlib.util.module_from_spec(spec))
 
 
-sys.meta_path.insert(0, PatchOnImport())
+sys.meta_path.insert(0, PatchOnImport("torch.nn.parallel.distributed", "patch_ddp"))
+sys.meta_path.insert(0, PatchOnImport("torch.distributed.fsdp", "patch_sharding"))
 run_hidden_sitecustomize()

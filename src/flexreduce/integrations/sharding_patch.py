@@ -1,0 +1,72 @@
+"""Make torch's ``fully_shard`` act as ``flexreduce.fully_shard``.
+
+Frameworks bind the name ``fully_shard`` when they are imported. So the patch leaves that function
+alone, and replaces a helper that it calls once for each module that it shards.
+"""
+
+import functools
+import importlib
+import warnings
+from contextlib import ExitStack
+from typing import Any
+
+_OLD_FSDP_ADVICE = (
+    "flexreduce does not reach FullyShardedDataParallel (FSDP1), so this model trains without it, "
+    "and its ranks must all run the same graph. Move to FSDP2: call fully_shard on each layer and "
+    "then on the model, set fsdp_version=2 under Accelerate or Trainer, or use "
+    "ModelParallelStrategy under Lightning. See docs/sharded.md."
+)
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    warnings.warn(message, RuntimeWarning, stacklevel=4)
+
+
+class ShardingPatch:
+    """Lasts from its creation until ``undo``. What was sharded meanwhile stays ours."""
+
+    def __init__(self) -> None:
+        # This is imported here because DDP's patch is made while torch is still being imported.
+        from torch.distributed.fsdp import FullyShardedDataParallel
+
+        self.has_seen_fsdp = False
+        self._undoing = ExitStack()
+        self._replace(FullyShardedDataParallel, "__init__", self._construct_old_fsdp)
+        fsdp2 = importlib.import_module("torch.distributed.fsdp._fully_shard._fully_shard")
+        self._replace(fsdp2, "_init_param_group", self._take_over)
+
+    def _replace(self, owner: Any, name: str, replacement: Any) -> None:
+        original = getattr(owner, name, None)
+        if original is None:  # DDP's patch must go on working on a torch whose FSDP2 has changed.
+            return
+
+        @functools.wraps(original)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            self.has_seen_fsdp = True
+            return replacement(original, *args, **kwargs)
+
+        setattr(owner, name, call)
+        self._undoing.callback(setattr, owner, name, original)
+
+    @staticmethod
+    def _construct_old_fsdp(original: Any, *args: Any, **kwargs: Any) -> None:
+        _warn_once(_OLD_FSDP_ADVICE)
+        original(*args, **kwargs)
+
+    @staticmethod
+    def _take_over(original: Any, *args: Any, **kwargs: Any) -> None:
+        from flexreduce.sharded._support import reason_to_refuse
+
+        original(*args, **kwargs)
+        if reason := reason_to_refuse():
+            # An error would break a script that uses the patch for DDP, and FSDP2 beside it.
+            _warn_once(f"{reason}. Until then, this model trains on torch's own FSDP2.")
+            return
+        from flexreduce.sharded._state import take_over
+
+        state, _, _, mesh_info = args[:4]
+        take_over(state, mesh_info.mesh)
+
+    def undo(self) -> None:
+        self._undoing.close()

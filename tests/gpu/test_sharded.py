@@ -1,0 +1,84 @@
+"""fully_shard on a device: the scenarios of the CPU tests, and the order of its streams."""
+
+from functools import partial
+
+import pytest
+import torch
+
+from gpu.devices import CARDS, NCCL, TWO_RANKS, Setup, check_order, keep_stream_busy, on_devices
+from sharded import oracle
+from sharded.models import Stack
+from sharded.scenarios import SCENARIOS
+from streams import rig
+from support.cases import DEPTH, batch
+
+pytestmark = oracle.needs_support
+
+
+def allow_fsdp2s_way_of_freeing():
+    if not CARDS:
+        rig.device().allow_order_after_freeing()
+
+
+def run_scenarios(rank, world):
+    allow_fsdp2s_way_of_freeing()
+    for scenario in (each for each, ranks in SCENARIOS.items() if ranks == world):
+        scenario()
+        check_order(scenario.__name__)
+
+
+@pytest.mark.parametrize("world", [2, 4])
+def test_sharded_scenarios(world):
+    on_devices(run_scenarios, Setup(NCCL, world), deadline=300)
+
+
+def serve_between_updates(rank, world):
+    """Rank 1 never runs the teacher, whose weights change just before and after it serves them."""
+    teacher, bare = oracle.twins(Stack, reshard_after_forward=True)
+    student, _ = oracle.twins(Stack)
+    x, outputs = batch(), []
+    with torch.no_grad():
+        for _ in range(3):
+            keep_stream_busy()
+            for param in teacher.parameters():
+                param.mul_(1.1)
+            if rank == 0:
+                outputs.append(teacher(x))
+            else:
+                student(x, [])
+        for output in outputs:
+            for param in bare.parameters():
+                param.mul_(1.1)
+            oracle.assert_close(output, bare(x), "the teacher's output")
+
+
+def test_shards_that_are_served_are_ordered_with_updates():
+    on_devices(serve_between_updates, TWO_RANKS)
+
+
+def train_without_synchronising(step, rank, world):
+    allow_fsdp2s_way_of_freeing()
+    model, _ = oracle.twins(Stack)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    oracle.backward(model(batch()))  # Connecting reads from the device.
+    waits_before = None if CARDS else rig.device().host_waits()
+    if CARDS:
+        torch.cuda.set_sync_debug_mode("error")
+    for number in range(5):
+        step(model, rank, number)
+        optimizer.step()
+        optimizer.zero_grad()
+    assert CARDS or rig.device().host_waits() == waits_before
+
+
+def dense(model, rank, step):
+    oracle.backward(model(batch(), range(DEPTH)))
+
+
+def alternating(model, rank, step):
+    oracle.backward(model(batch(), range((rank + step) % 2, DEPTH, 1 + rank)))
+
+
+@pytest.mark.parametrize("step", [dense, alternating])
+def test_the_host_never_waits_for_the_device(step):
+    on_devices(partial(train_without_synchronising, step), TWO_RANKS)
