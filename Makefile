@@ -8,11 +8,12 @@ READY := $(VENV)/.ready
 PYTEST := $(BIN)/python -m pytest -q --timeout 600
 TORCHRUN := $(BIN)/python -m torch.distributed.run --standalone --nproc-per-node 2
 CORE_TESTS := tests/kernels tests/exactness tests/surface tests/faults tests/streams tests/gpu \
-              tests/combinations tests/habits tests/jobs tests/install/test_newer_torch.py
+              tests/combinations tests/habits tests/jobs tests/sharded tests/install/test_newer_torch.py
 CXX_FILES = $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu')
 
 .PHONY: demo test lint format benchmark benchmark-link benchmark-bytes benchmark-scaling test-torch \
-        test-cuda-build test-gpu test-install test-libraries soak jobs sanitize build environments
+        benchmark-sharded test-cuda-build test-gpu test-install test-libraries soak jobs sanitize \
+        build environments
 
 demo: build
 	$(TORCHRUN) examples/finetune.py $(ARGS)
@@ -51,6 +52,9 @@ benchmark-link: build
 
 benchmark-bytes: build
 	unshare --net sh -c 'ip link set lo up && $(BIN)/python -m benchmarks.wire_bytes $(ARGS)'
+
+benchmark-sharded: build
+	benchmarks/two_hosts.sh $(BIN)/python -m benchmarks.sharded $(ARGS)
 
 benchmark-scaling: build
 	$(BIN)/python -m benchmarks.scaling

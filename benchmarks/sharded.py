@@ -14,6 +14,7 @@ import os
 import random
 import re
 import statistics
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -30,11 +31,12 @@ import flexreduce
 from benchmarks import rivals
 from benchmarks.measuring import WARM_UP_STEPS, interleave
 from benchmarks.rivals import Rival
-from benchmarks.workloads import WORKLOADS, Blocks, Step, Workload
+from benchmarks.workloads import WIDTH, WORKLOADS, Blocks, Step, Workload
 from flexreduce._doctor import init_process_group
 from flexreduce.sharded._gloo import AllToAllReduceScatter
 
 TIME_TARGETS = {"dense": 1.05, "drop": 0.8, "tasks": 0.4}
+TINY_UNITS = 32
 M_MMAP_THRESHOLD = -3  # Of glibc's mallopt.
 
 
@@ -117,6 +119,33 @@ def step_times(name: str, first: Step, steps: int) -> str:
     return text
 
 
+def cost_per_unit(first: Step, steps: int) -> str:
+    """With almost nothing to compute or send, a step is the host's own work."""
+    module, device = Blocks(0), first.device
+    module.stem = module.head = nn.Identity()
+    module.blocks.extend(nn.LayerNorm(WIDTH) for _ in range(TINY_UNITS + 1))
+    lines = []
+    for title, is_steady in [("following a plan", True), ("asking before each", False)]:
+
+        def loss(model: nn.Module, step: Step, is_steady: bool = is_steady) -> Tensor:
+            skipped = TINY_UNITS if is_steady else 1 + step.number % TINY_UNITS
+            path = [index for index in range(TINY_UNITS + 1) if index != skipped]
+            return model(torch.randn(1, WIDTH, device=device), path, None).square().mean()
+
+        theirs = sharded(module.to(device), fsdp.fully_shard, device)
+        for block in theirs.blocks if device.type == "cpu" else ():
+            block.set_custom_reduce_scatter(AllToAllReduceScatter())
+        contenders = [ours(module, device), Rival("FSDP2", theirs)]
+        workload = Workload(title, lambda: module, loss, "static")
+        times = interleave(contenders, workload, first, 10 * steps, WARM_UP_STEPS)
+        mine, other = (statistics.median(each) / TINY_UNITS for each in times)
+        lines.append(
+            f"{TINY_UNITS} tiny units, {title}: {mine:.2f} ms for each against {other:.2f} ms, "
+            f"ratio {ratio(*times)}"
+        )
+    return "\n".join(lines)
+
+
 def _resident_bytes(field: str) -> int:
     return 1024 * int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
@@ -172,16 +201,19 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parts = [*TIME_TARGETS, "memory"]  # Memory comes last, since it slows the allocator down.
+    parts = {name: partial(step_times, name) for name in TIME_TARGETS}
+    # Memory comes last, since it slows the allocator down.
+    parts |= {"tiny": cost_per_unit, "memory": lambda first, steps: memory(first)}
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     parser.add_argument("--tokens", type=int, default=256, help="per rank and step")
     parser.add_argument("--steps", type=int, default=12, help="timed steps")
     arguments = parser.parse_args()
+    warnings.filterwarnings("ignore", message="FSDP2-wrapped module .* returned a view")
     torch.set_num_threads(int(os.environ.get("OMP_NUM_THREADS", "1")))
     device = init_process_group()
     first = Step(0, dist.get_rank(), arguments.tokens, device)
     for part in (part for part in parts if part in arguments.only):
-        text = memory(first) if part == "memory" else step_times(part, first, arguments.steps)
+        text = parts[part](first, arguments.steps)
         if dist.get_rank() == 0:
             print(text, flush=True)
     dist.destroy_process_group()

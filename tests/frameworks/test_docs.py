@@ -8,6 +8,8 @@ from accelerate import Accelerator
 from transformers import Trainer, TrainingArguments
 
 from flexreduce import FlexDDP
+from sharded.models import Stack
+from sharded.oracle import needs_support
 from support import model_cases
 from support.cases import Net, batch
 from support.frameworks import pose_as_torchrun
@@ -20,6 +22,9 @@ BLOCKS = {
     for page in sorted(PAGES)
     for at, block in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
 }
+
+
+SHARDED = [BLOCKS.pop(name) for name in ("sharded-0", "sharded-1")]
 
 
 def names_for(block, rank, folder):
@@ -51,6 +56,19 @@ def test_a_block_runs_and_keeps_the_replicas_identical(block, tmp_path):
         return [type(model).__name__]
 
     assert {name for names in run_ranks(body) for name in names} == {"FlexDDP"}
+
+
+@needs_support
+def test_the_sharded_blocks_train_and_resume(tmp_path):
+    def body(rank, world):
+        names = {"module": Stack(), "batches": [batch()], "folder": tmp_path}
+        before = names["module"].head.weight.clone()
+        for block in SHARDED:
+            exec(block, names)
+        assert not torch.equal(names["module"].head.weight.full_tensor(), before)
+        return {int(state["step"]) for state in names["optimizer"].state.values()}
+
+    assert run_ranks(body) == [{1}, {1}]
 
 
 def test_the_retry_loop_survives_failures_in_forward_and_in_backward(tmp_path):

@@ -1,4 +1,5 @@
 import re
+from string import ascii_lowercase
 
 import pytest
 import transformers
@@ -38,6 +39,21 @@ def test_the_demo_learns(tiny_gpt2):
     before, _, after = loss.split()
     assert float(after) < float(before) - 0.5 and "The replicas are identical" in replicas
     assert 2 < float(re.fullmatch(r"Skipped .* \((.*)%\).*", skipped)[1]) < 40
+
+
+def test_the_sharded_example_learns(tmp_path):
+    letters = ["[PAD]", "[UNK]", *ascii_lowercase, *(f"##{letter}" for letter in ascii_lowercase)]
+    transformers.DistilBertTokenizer(dict(zip(letters, range(99), strict=False))).save_pretrained(
+        tmp_path
+    )
+    config = transformers.DistilBertConfig(
+        vocab_size=60, dim=16, hidden_dim=16, n_heads=2, n_layers=5
+    )
+    transformers.DistilBertModel(config).save_pretrained(tmp_path)
+    options = ["--model", tmp_path, "--steps", 30, "--lr", 0.01, "--layer-drop", 0.4]
+    output = torchrun(EXAMPLES / "finetune_sharded.py", *options)
+    before, after = re.search(r"Held-out loss: (.*) -> (.*)", output).groups()
+    assert float(after) < float(before) and "has stepped: [2, 3]" in output
 
 
 def test_the_demo_shows_native_ddps_error(tiny_gpt2):

@@ -144,13 +144,17 @@ def test_fabric_under_the_launcher():
 def train_under_fabric():
     torch.set_default_dtype(torch.float64)
     strategy = ModelParallelStrategy(shard_layers, data_parallel_size=2, tensor_parallel_size=1)
-    fabric = Fabric(accelerator="cpu", strategy=strategy, devices=2, precision="64-true")
+    fabric = Fabric(accelerator="cpu", strategy=strategy, devices=2)
     fabric.launch()
     torch.manual_seed(0)
     bare = Stack()
     model = fabric.setup(clean_copy(bare))
+
+    def step(module, rank, number):
+        return layerdrop(model if module is model.module else module, rank, number)
+
     for number in range(4):
-        oracle.check_step(model, bare, layerdrop, number)
+        oracle.check_step(model.module, bare, step, number)
         model.zero_grad()
         bare.zero_grad()
     print("exact under Fabric", file=sys.stderr)

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs all that needs a GPU in under 8 minutes, the most valuable first, and carries on past
+# Runs all that needs a GPU in under 10 minutes, the most valuable first, and carries on past
 # failures. Everything that it prints, and every result and figure, is kept in the RESULTS folder.
 #
 #   tests/gpu/run.sh PYTHON RESULTS [PYTEST ARGS]
@@ -38,6 +38,7 @@ tests core 270 tests/gpu/test_{kernels,stream_order,exactness}.py -k 'not gloo' 
 stage benchmark 360 "$python" -m benchmarks.gpu "$results/benchmark.json"
 tests features 435 tests/gpu/test_{faults,features}.py -k 'not gloo' "$@"
 tests gloo 470 tests/gpu -k gloo "$@"
+tests sharded 560 tests/gpu/test_sharded.py "$@"  # They skip before torch 2.13.
 
 grep '^CUDA' "$results/build.log" >>"$results/summary.txt"  # With no devices, all was simulated.
 cat "$results/summary.txt"

@@ -42,7 +42,7 @@ def test_the_public_names():
     assert {name: getattr(flexreduce, name).__name__ for name in flexreduce.__all__} == {
         name: name
         for name in [
-            *("FlexDDP", "patch", "Stats", "RoundStats"),
+            *("FlexDDP", "fully_shard", "patch", "Stats", "RoundStats"),
             *("SyncError", "PeerBackwardError", "RankLostError"),
         ]
     }
