@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, distribute_tensor
 
 from flexreduce import fully_shard
 from flexreduce.sharded._support import reason_to_refuse
@@ -67,7 +67,7 @@ def twins(build, units=attrgetter("layers"), mesh=None, **options):
     model, mesh = copy.deepcopy(bare), mesh or device_mesh()
     for unit in [*units(model), model]:
         fully_shard(unit, mesh=mesh, **options)
-    assert isinstance(model, FSDPModule)
+    assert isinstance(model, FSDPModule) and fully_shard.state(model) is model._get_fsdp_state()
     return model, bare
 
 
@@ -78,6 +78,7 @@ def replay(step, model, rank, number):
 
 def assert_close(got, want, what, tolerance=TOLERANCE):
     got, want = got.cpu(), want.cpu()
+    assert got.shape == want.shape, what
     assert torch.allclose(got, want, rtol=tolerance, atol=tolerance), (
         f"{what} is off by {(got - want).norm() / want.norm():.1e} of its norm"
     )
@@ -91,15 +92,15 @@ def check_step(model, bare, step, number, tolerance=TOLERANCE, data_ranks=None):
     result = replay(step, model, rank, number)
     assert_close(result.to(results[rank].dtype), results[rank], f"step {number}: result", tolerance)
     assert is_sharded(model) or data_ranks, f"step {number}: some parameters are still whole"
-    pairs = [(name, param, bare.get_parameter(name)) for name, param in model.named_parameters()]
-    for name, param, twin in pairs:  # Before full_tensor(), which is a collective.
+    for name, param in model.named_parameters():
         held = [g for each in replicas if (g := each.get_parameter(name).grad) is not None]
-        twin.grad = sum(held) / world if held else None
+        bare.get_parameter(name).grad = mean = sum(held) / world if held else None
         assert (param.grad is None) == (not held), f"step {number}: {len(held)} hold {name}.grad"
-    for name, param, twin in pairs:
-        if twin.grad is not None:
+        if held:  # Each rank checks its own shard, which is much quicker than gathering them.
+            assert param.grad.placements == param.placements
+            shard = distribute_tensor(mean, param.device_mesh, param.placements, src_data_rank=None)
             what = f"step {number}: {name}.grad"
-            assert_close(param.grad.full_tensor(), twin.grad, what, tolerance)
+            assert_close(param.grad.to_local(), shard.to_local(), what, tolerance)
 
 
 def compare(model, bare, step, steps=4, **how):

@@ -33,3 +33,7 @@ def fully_shard(
     first: Any = module if isinstance(module, nn.Module) else module[0]
     take_over(first._get_fsdp_state(), mesh)
     return sharded
+
+
+# torch's function has this attribute, which gives the state of a sharded module.
+vars(fully_shard)["state"] = vars(fsdp.fully_shard)["state"]
