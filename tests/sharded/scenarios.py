@@ -206,6 +206,23 @@ def habit_that_breaks():
 
 
 @scenario()
+def habit_that_breaks_inside_a_unit():
+    """The plan reduces one half of each layer. Then a rank uses the other, with or without it."""
+
+    class Halves(Layer):
+        def forward(self, x, names):
+            return sum(getattr(self, name)(x) for name in names).tanh()
+
+    for change in [(["up"], ["up", "down"]), (["down"], ["down"])]:
+
+        def step(model, rank, step, change=change):
+            names = change[rank] if step == 3 else ["up"]
+            return backward(model(batch(), call=lambda layer, x: layer(x, names)))
+
+        train(partial(Stack, Halves), step, reshards=[True], steps=5)
+
+
+@scenario()
 def nothing_to_learn_from():
     """One rank skips its backward, its forward too, or has a constant for a loss."""
 
