@@ -17,9 +17,22 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from flexreduce import fully_shard
 from flexreduce.sharded._support import reason_to_refuse
 from support.cases import mse
+from support.ranks import run_ranks
 
 TOLERANCE = 1e-9
 needs_support = pytest.mark.skipif(torch.__version__ < (2, 13), reason=str(reason_to_refuse()))
+
+
+def in_ranks(world=2):
+    """Makes a test of a function that takes the rank and the number of ranks."""
+
+    def decorate(body):
+        def test():
+            run_ranks(body, world, timeout=20)
+
+        return test
+
+    return decorate
 
 
 def device_mesh(replicas=None):

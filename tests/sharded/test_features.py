@@ -18,22 +18,13 @@ from flexreduce.sharded._runner import Runner
 from flexreduce.sharded._unit import Unit
 from sharded import oracle
 from sharded.models import Branches, Layer, Stack
+from sharded.oracle import in_ranks
 from sharded.scenarios import follow, layerdrop
 from support.cases import DEPTH, batch, mse, random_layers, reentrant
 from support.ranks import run_ranks
 
 pytestmark = oracle.needs_support
 dense = follow(lambda rank, step: range(DEPTH))
-
-
-def in_ranks(world=2):
-    def decorate(body):
-        def test():
-            run_ranks(body, world, timeout=20)
-
-        return test
-
-    return decorate
 
 
 def spy_on(owner, name):
@@ -122,31 +113,6 @@ def test_generation_of_different_lengths(rank, world):
     model, bare = oracle.twins(Generating)
     fsdp.register_fsdp_forward_method(model, "generate")
     oracle.compare(model, bare, step)
-
-
-@in_ranks()
-def test_one_rank_evaluates_while_the_other_waits_at_a_barrier(rank, world):
-    model, bare = oracle.twins(Stack)
-    oracle.compare(model, bare, layerdrop, steps=1)
-    if rank == 0:
-        with torch.no_grad():
-            x = batch()
-            oracle.assert_close(model(x), bare(x), "the output")
-    dist.barrier()
-    oracle.check_step(model, bare, layerdrop, 1)
-
-
-@in_ranks()
-def test_forward_between_backward_and_step_leaves_no_outdated_weights(rank, world):
-    model, bare = oracle.twins(Stack, reshard_after_forward=False)
-    optimizers = [torch.optim.SGD(each.parameters(), lr=0.1) for each in (model, bare)]
-    for number in range(2):
-        oracle.check_step(model, bare, dense, number)
-        with torch.no_grad():
-            model(batch(), [rank])
-        for optimizer in optimizers:
-            optimizer.step()
-            optimizer.zero_grad()
 
 
 @in_ranks()

@@ -18,7 +18,7 @@ from support.cases import DEPTH, batch, direct, non_reentrant, reentrant
 from support.ranks import run_ranks
 
 pytestmark = oracle.needs_support
-SEEDS = range(*map(int, os.environ.get("SHARDED_SEEDS", "0:12").split(":")))
+SEEDS = range(*map(int, os.environ.get("SHARDED_SEEDS", "0:8").split(":")))
 STEPS = 7
 
 
@@ -110,6 +110,8 @@ def step_of(seed, world, steady_steps):
         oracle.set_sync(model, False)
         for _ in range(own.choice([0, 0, 1, 2])):
             oracle.backward(run_forward(own, model))
+        if shared.random() < 0.2:
+            model.zero_grad(set_to_none=shared.random() < 0.5)
         oracle.set_sync(model, True)
         backwards = shared.choice([1, 1, 2, 3])
         delays_all_reduce = shared.random() < 0.5

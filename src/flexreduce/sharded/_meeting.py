@@ -13,7 +13,7 @@ _PLACES = {
     Phase.FORWARD: "a forward",
     Phase.LOCAL_BACKWARD: "a backward that reduces no gradients",
     Phase.BACKWARD: "a backward",
-    Phase.UNRELATED_BACKWARD: "a backward",
+    Phase.CONSTANT_BACKWARD: "a backward",
 }
 
 
@@ -49,10 +49,9 @@ class Whereabouts(NamedTuple):
         return place if request.phase is Phase.OUTSIDE else f"in {place}"
 
 
-def ranks_with_whole_group(everyone: Sequence[Whereabouts]) -> set[int]:
+def ranks_whose_group_has_arrived(everyone: Sequence[Whereabouts]) -> set[int]:
     """The ranks at a collective that all the other members of its group have reached too."""
-    behind = furthest_behind([each.request for each in everyone])
-    waiting = [e for e in everyone if e.request.need is Need.COLLECTIVE and e.request in behind]
+    waiting = [each for each in everyone if each.request.need is Need.COLLECTIVE]
     arrived = Counter(each.collective for each in waiting)
     return {each.rank for each in waiting if arrived[each.collective] == each.group_size}
 
@@ -63,8 +62,8 @@ def phases_that_may_end(requests: Sequence[Request]) -> set[Phase]:
     if any(r.need is Need.COLLECTIVE and r.phase is not Phase.OUTSIDE for r in behind):
         return set()  # Its partner would come from another pass, or never.
     ending = {request.phase for request in behind if request.need is Need.END}
-    # A rank may have run an unrelated backward for a reason of its own.
-    return ending or {Phase.UNRELATED_BACKWARD} & {request.phase for request in requests}
+    # A rank may have run a backward that reaches no model for a reason of its own.
+    return ending or {Phase.CONSTANT_BACKWARD} & {request.phase for request in requests}
 
 
 def _list_ranks(descriptions: Sequence[tuple[int, str]]) -> str:
@@ -106,5 +105,5 @@ def explain_uneven_steps(everyone: Sequence[Whereabouts]) -> str:
     ]
     return (
         f"the ranks are out of step: since gradients were last reduced, {_list_ranks(places)}. "
-        f"{_SKIPPED_BACKWARD}"
+        f"{_SKIPPED_BACKWARD}. No rank may step while another still runs the model"
     )

@@ -50,7 +50,7 @@ def _remove_placeholders(optimizer: Optimizer) -> None:
             del optimizer.state[param]
 
 
-def keep_checkpoints_whole(optimizer: Optimizer) -> None:
+def add_state_dict_hooks(optimizer: Optimizer) -> None:
     """Called before each step. The checkpoint functions take one on an optimizer with no state."""
     if optimizer in _HOOKED:
         return

@@ -1,6 +1,7 @@
 """Follows the forwards and backwards of the sharded models that one set of ranks holds."""
 
 import weakref
+from collections.abc import Callable
 from enum import Enum, auto
 from typing import TYPE_CHECKING, ClassVar
 
@@ -12,7 +13,7 @@ from flexreduce._connect.peers import global_ranks
 from flexreduce.errors import PeerBackwardError
 from flexreduce.sharded import _models
 from flexreduce.sharded._channel import MeshChannel
-from flexreduce.sharded._requests import Need, Phase
+from flexreduce.sharded._requests import Need, Phase, Request
 from flexreduce.sharded._server import Server
 from flexreduce.sharded._unit import Unit
 
@@ -24,7 +25,7 @@ class EngineCall(Enum):
     """The outermost call of the autograd engine."""
 
     BACKWARD = auto()
-    AUTOGRAD_GRAD = auto()
+    AUTOGRAD_GRAD = auto()  # Or a backward whose `inputs` are not parameters.
 
 
 class Passes:
@@ -38,6 +39,7 @@ class Passes:
         self._models: weakref.WeakValueDictionary[str, State] = weakref.WeakValueDictionary()
         self._forward_owner: State | None = None  # The outermost module that is running.
         self._awaiting_backward: weakref.WeakSet[State] = weakref.WeakSet()
+        self._run_since_step: weakref.WeakSet[State] = weakref.WeakSet()
         self._reached: dict[str, State] = {}  # By the current backward.
         self._has_models_on_any_rank = False
         self._members: weakref.WeakKeyDictionary[dist.ProcessGroup, frozenset[int]]
@@ -74,6 +76,7 @@ class Passes:
         if self.engine_call:  # A checkpoint is recomputing.
             self.reach(state.root)
             return
+        self._run_since_step.add(state.root)
         if torch.is_grad_enabled():
             self._awaiting_backward.add(state.root)
         if self._forward_owner is None:
@@ -83,12 +86,16 @@ class Passes:
     def is_forward_of(self, state: "State") -> bool:
         return state is self._forward_owner and self.engine_call is None
 
-    def end_forward(self) -> None:
+    def end_forward(self, state: "State") -> None:
         """Serves until all ranks have ended theirs, since this one may not be back for long."""
         try:
-            self.server.meet(Need.END)
+            self.server.meet(Request(Phase.FORWARD, Need.END))
         finally:
             self.leave_forward()
+        # FSDP2 drops an unused prefetch after backward. With none, it could outlive the weights.
+        for unit in state.units if not torch.is_grad_enabled() else ():
+            if unit.is_sharded and unit.has_gathered_copy:
+                unit.drop_gathered_copy()
 
     def leave_forward(self) -> None:
         self._forward_owner = None
@@ -126,30 +133,61 @@ class Passes:
         if len(members) < 2:
             return
         self.server.channel.waiting.group = group
+        subject = f"{name} among {len(members)} ranks"
         if phase is not Phase.OUTSIDE:
-            subject = f"{name} among {len(members)} ranks"
             running = [unit for unit in self.server.units.values() if unit.is_in_forward]
             if phase is Phase.FORWARD and running:
                 subject += f" in {max(running, key=lambda unit: unit.entered_at).name}"
-            self.server.meet(Need.COLLECTIVE, subject, members=members)
+            self.server.meet(Request(phase, Need.COLLECTIVE, subject=subject), members)
         # Outside a pass, the ranks that are not in the group may never post a request.
         elif members == ranks and self._has_models_on_any_rank:
-            requests = self.server.meet(Need.COLLECTIVE, models=[*self._models], members=members)
-            self._has_models_on_any_rank = any(request.models for request in requests)
-            self.server.leave_pass()
+            self._meet_outside_pass(subject)
         self.server.channel.waiting.group = None
 
-    def before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
-        self.server.optimizer_steps += 1
-        whole = [unit for unit in self.server.units.values() if not unit.is_sharded]
-        if not whole or self.server.phase is not Phase.OUTSIDE:
+    def _meet_outside_pass(self, subject: str) -> None:
+        mine = Request(Phase.OUTSIDE, Need.COLLECTIVE, models=[*self._models])
+        # Peers may come to the same collective later in their backward, having reached a model.
+        if self.engine_call:
+            is_backward = self.engine_call is EngineCall.BACKWARD
+            self.server.begin_pass(Phase.CONSTANT_BACKWARD if is_backward else Phase.LOCAL_BACKWARD)
+            self.server.meet(
+                mine._replace(phase=self.server.phase, subject=subject), self.server.channel.ranks
+            )
+            self.server.leave_pass()
             return
-        # A forward with no backward leaves some units gathered. FSDP2 would go on to use those
-        # copies, which this step is about to make outdated.
-        stepped = {param for group in optimizer.param_groups for param in group["params"]}
-        for unit in whole:
-            if any(param.sharded_param in stepped for param in unit.fsdp_params):
-                unit._to_sharded()
+        gathered = [
+            unit
+            for unit in self.server.units.values()
+            if unit.has_gathered_copy and unit.state.root not in self._awaiting_backward
+        ]
+        mine = mine._replace(gathered=[unit.number for unit in gathered])
+        requests = self.server.meet(mine, self.server.channel.ranks)
+        self.server.leave_pass()
+        self._has_models_on_any_rank = any(request.models for request in requests)
+        # After uneven forwards, `parameters()` must again give one kind of tensor on all ranks.
+        for unit in gathered:
+            if not all(unit.number in request.gathered for request in requests):
+                unit.drop_gathered_copy()
+
+    # What the user does to parameters.
+
+    def before_optimizer_step(self, stepped: set[torch.Tensor]) -> None:
+        self.server.optimizer_steps += 1
+        if self.server.phase is not Phase.OUTSIDE:
+            return
+        for unit in self.server.units.values():
+            if unit.parameters_among(stepped):
+                self._run_since_step.discard(unit.state.root)
+                # A forward with no backward leaves some units gathered. FSDP2 would go on to use
+                # those copies, which this step is about to make outdated.
+                if unit.has_gathered_copy:
+                    unit.drop_gathered_copy()
+
+    def units_that_hide_gradients(self) -> list[Unit]:
+        """Those with gradients that `zero_grad()` does not see, or with the other form in view."""
+        if self.server.phase.runs_backwards:
+            return []
+        return [u for u in self.server.units.values() if not u.is_sharded or u.held_gradients()]
 
     # Backward.
 
@@ -171,31 +209,37 @@ class Passes:
         if root.reduces_gradients:
             self._forward_owner, self._reached[root.key] = None, root
             self.server.begin_pass(Phase.BACKWARD)
-            self.end_engine_call(EngineCall.BACKWARD, has_raised=False)
+            self.end_engine_call(has_raised=False)
 
-    def end_engine_call(self, call: EngineCall, has_raised: bool) -> None:
-        reached, self._reached = self._reached, {}
-        if self.server.phase is Phase.FORWARD:
+    def stand_in_for_backward(self, find_parameters: Callable[[], set[torch.Tensor]]) -> None:
+        """For a backward that has ended, and may have been meant for a model it never reached."""
+        if self.server.phase is not Phase.OUTSIDE:
+            return
+        units = [u for root in self._run_since_step if root.reduces_gradients for u in root.units]
+        if not units:
+            return
+        parameters = find_parameters()
+        if any(unit.parameters_among(parameters) for unit in units):
+            # It has raised on its way to the model, or has gone through no output of a unit.
+            self.server.begin_pass(Phase.BACKWARD)
+        elif not parameters:
+            self.server.begin_pass(Phase.CONSTANT_BACKWARD)
+
+    def end_engine_call(self, has_raised: bool) -> None:
+        reached, self._reached, phase = self._reached, {}, self.server.phase
+        if phase is Phase.FORWARD:
             for root in reached.values():
                 root.end_autograd_grad_in_forward()
+        if not phase.runs_backwards:
             return
-        if not reached:
-            expected = [root for root in self._awaiting_backward if root.reduces_gradients]
-            if call is EngineCall.AUTOGRAD_GRAD or not expected:
-                return
-            # The loss may be a constant, because this rank had nothing to learn from.
-            self.server.begin_pass(Phase.UNRELATED_BACKWARD)
-            if any(unit.held_gradients() for root in expected for unit in root.units):
-                self.server.phase = Phase.BACKWARD
         try:
-            if self.server.phase.can_reduce:
+            if phase.can_reduce:
                 self._end_reducing_backward(reached, has_raised)
                 return
             for root in reached.values():
                 root.end_backward()
-                if call is EngineCall.BACKWARD:
-                    self._awaiting_backward.discard(root)
-            self.server.meet(Need.END)
+                self._awaiting_backward.discard(root)
+            self.server.meet(Request(phase, Need.END))
         finally:
             self.server.leave_pass()
 
@@ -203,19 +247,19 @@ class Passes:
         if self.server.phase is Phase.BACKWARD and not has_raised:
             self.server.reduce_leftovers()
         failure = f"rank {dist.get_rank()}" if has_raised else ""
-        requests = self.server.meet(Need.END, failure, sorted(reached))
+        mine = Request(self.server.phase, Need.END, subject=failure, models=sorted(reached))
+        requests = self.server.meet(mine)
         phases = {request.phase for request in requests}
         if Phase.BACKWARD not in phases or not all(phase.can_reduce for phase in phases):
             return  # The backward was indeed about something else.
         keys = {unit.state.root.key for unit in self.server.end_reducing(requests)}
         keys.update(key for request in requests for key in request.models)
         failures = [request.subject for request in requests if request.subject]
-        for key, root in list(self._models.items()):
+        for root in [root for key, root in self._models.items() if key in keys]:
             for unit in root.units if failures else ():
                 unit.drop_unreduced_gradients()
-            if key in keys:
-                root.end_backward()
-                self._awaiting_backward.discard(root)
+            root.end_backward()
+            self._awaiting_backward.discard(root)
         if failures and not has_raised:
             raise PeerBackwardError(
                 f"backward raised on {failures[0]}, so this step's gradients are incomplete. Call "

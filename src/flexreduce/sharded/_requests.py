@@ -1,9 +1,9 @@
 """What a rank asks of its peers, and what all ranks do about it. Nothing here touches a tensor.
 
-A *unit* is the parameters that FSDP2 gathers and reduces together. A rank that cannot go on alone
-posts a `Request` on the host channel. Every rank receives the same set of requests, derives the
-same `Operation`s from it, and runs them, whether it asked for them or not. A rank whose request was
-not served posts it again.
+A *unit* is the parameters of one `fully_shard` call that share a mesh. A rank that cannot go on
+alone posts a `Request` on the host channel. Every rank receives the same set of requests, derives
+the same `Operation`s from it, and runs them, whether it asked for them or not. A rank whose request
+was not served posts it again.
 
 Ranks that are further behind are served first, so that a unit travels once per pass although ranks
 reach it at different times. A unit's *position* says how far into a forward it runs.
@@ -22,7 +22,7 @@ class Phase(IntEnum):
     FORWARD = 1
     LOCAL_BACKWARD = 2  # It reduces nothing: `autograd.grad`, or gradient sync is off.
     BACKWARD = 3
-    UNRELATED_BACKWARD = 4  # It followed a forward, and reached none of the model.
+    CONSTANT_BACKWARD = 4  # It has reached no model, and stands in for a backward that would.
 
     @property
     def can_reduce(self) -> bool:
@@ -65,6 +65,7 @@ class Request(NamedTuple):
     reduces: Sequence[tuple[int, Reduce]] = ()
     subject: str = ""  # The new model, the collective, or the rank whose backward raised.
     models: Sequence[str] = ()  # Those that the backward has reached.
+    gathered: Sequence[int] = ()  # The units that a rank outside a pass holds unsharded.
     optimizer_steps: int = 0  # Since the last backward that reduced.
     pass_name: str = ""  # In the first request of a pass that could follow a plan.
     has_left_plan: bool = False

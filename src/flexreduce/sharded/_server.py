@@ -40,6 +40,7 @@ class Server:
         self._add_model = add_model
         self._positions: list[int] = []  # By unit number.
         self._last_position = -1  # Of the unit that this forward ran last.
+        self._stepped_in_backward: set[int] = set()  # Units, by a hook that their reduce ran.
         self._model_of_new_pass = ""  # Until this rank's first request in that pass.
 
     def add_unit(self, unit: Unit) -> None:
@@ -55,6 +56,7 @@ class Server:
 
     def leave_pass(self) -> None:
         self.phase, self._model_of_new_pass = Phase.OUTSIDE, ""
+        self._stepped_in_backward.clear()
         self.runner.leave_pass()
 
     # What a rank can wait for.
@@ -90,18 +92,11 @@ class Server:
         self.runner.finish_plan()
         self._ask(Request(self.phase, Need.NEW_MODEL, subject=model))
 
-    def meet(
-        self,
-        need: Need,
-        subject: str = "",
-        models: Sequence[str] = (),
-        members: frozenset[int] = frozenset(),
-    ) -> Sequence[Request]:
+    def meet(self, mine: Request, members: frozenset[int] = frozenset()) -> Sequence[Request]:
         """Serves until this rank may issue its collective, among `members`, or may end its pass."""
         self.runner.finish_plan()
-        if need is Need.END:
+        if mine.need is Need.END:
             self.runner.wanted.clear()
-        mine = Request(self.phase, need, subject=subject, models=models)
         while not (outcome := self._ask(mine, members=members)).may_go:
             pass
         return outcome.requests
@@ -138,9 +133,21 @@ class Server:
                 return _Outcome(requests)
             operations = choose_operations(requests)
             for operation in operations:
-                self.runner.run(operation, self._unit(operation))
+                self._run(operation)
             may_go = len(requests) == 1 or self._may_go(mine, requests, members)
             return _Outcome(requests, operations, may_go)
+
+    def _run(self, operation: Operation) -> None:
+        unit, steps_before = self._unit(operation), self.optimizer_steps
+        if operation.unit in self._stepped_in_backward:
+            self.channel.give_up(
+                f"a hook has stepped the optimizer of {unit.name} during backward, and a rank "
+                "needs that unit again. With an optimizer in backward, all ranks must run their "
+                "units in one order, and none under two reentrant checkpoints. Or step afterwards"
+            )
+        self.runner.run(operation, unit)
+        if self.optimizer_steps != steps_before:
+            self._stepped_in_backward.add(operation.unit)
 
     def _complete(self, request: Request, needed: Unit | None) -> Request:
         gathers = []
@@ -195,7 +202,7 @@ class Server:
         if needs & {Need.GATHER, Need.REDUCE}:
             return False
         everyone = self._whereabouts(mine, members) if Need.COLLECTIVE in needs else ()
-        if ranks := _meeting.ranks_with_whole_group(everyone):
+        if ranks := _meeting.ranks_whose_group_has_arrived(everyone):
             return dist.get_rank() in ranks
         phases = _meeting.phases_that_may_end(requests)
         if not phases:

@@ -34,7 +34,9 @@ class State(FSDPState):
 
     @property
     def reduces_gradients(self) -> bool:
-        return any(unit.reduce_grads for unit in self.units)
+        """Whether gradient sync is on for any parameter that can have a gradient."""
+        params = (p for unit in self.units if unit.reduce_grads for p in unit.fsdp_params)
+        return any(param.sharded_param.requires_grad for param in params)
 
     def convert_tree(self, passes: Passes) -> list[Unit]:
         """Takes over the whole model, including modules that torch's `fully_shard` sharded."""
@@ -58,11 +60,14 @@ class State(FSDPState):
             )
         return Passes.of_new_model(self.root)
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def sync_gradients(self) -> None:
         """Takes the place of a backward, on a rank that has nothing to learn from in this step.
 
         The rank serves its shards to its peers until their backward ends, and receives its part of
-        the mean gradient, to which it counts as zeros. It need not have run a forward.
+        the mean gradient, to which it counts as zeros. It need not have run a forward. One call
+        stands for one backward, however many sharded models that reaches. While gradient sync is
+        off, it does nothing.
         """
         self._connected_passes().sync_gradients(self.root)
 
@@ -78,7 +83,7 @@ class State(FSDPState):
     def _force_complete_incomplete_states(self, output: Any) -> Any:
         output = super()._force_complete_incomplete_states(output)
         if self._passes and self._passes.is_forward_of(self):
-            self._passes.end_forward()
+            self._passes.end_forward(self)
         return output
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -163,5 +168,5 @@ def take_over(native: FSDPState, mesh: DeviceMesh) -> None:
     state = _convert(native)
     state.key, state.mesh = _models.register(state, mesh), mesh
     for module in state._modules:
-        if not hasattr(module, "sync_gradients"):
-            vars(module)["sync_gradients"] = state.sync_gradients
+        if not hasattr(type(module), "sync_gradients"):
+            vars(module).setdefault("sync_gradients", state.sync_gradients)

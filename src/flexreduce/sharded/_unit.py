@@ -53,6 +53,7 @@ class Unit(FSDPParamGroup):
     entered_at = 0  # Greater for a unit whose forward began later.
     state: "State"
     _passes: "Passes"
+    _version_gathered: int
     _awaiting_all_reduce: int  # What `set_requires_all_reduce(False)` has left reduced in part.
 
     @staticmethod
@@ -60,6 +61,7 @@ class Unit(FSDPParamGroup):
         group.__class__ = Unit
         assert isinstance(group, Unit)
         group._passes, group.state, group._awaiting_all_reduce = passes, state, 0
+        group._version_gathered = group._shards_version()
         if (
             type(group._reduce_scatter_comm) is DefaultReduceScatter
             and group.device.type == "cpu"
@@ -95,6 +97,18 @@ class Unit(FSDPParamGroup):
             yield from info.mesh.get_all_groups()
         yield from self.fsdp_params[0].sharded_param.device_mesh.get_all_groups()  # type: ignore[attr-defined]
 
+    def parameters_among(self, tensors: set[torch.Tensor]) -> int:
+        """FSDP2 has a parameter object for each state of sharding, and any of them counts."""
+        names = ("sharded_param", "_unsharded_param", "_sharded_post_forward_param")
+        return sum(
+            (not tensors.isdisjoint(map(vars(param).get, names))) << at
+            for at, param in enumerate(self.fsdp_params)
+        )
+
+    def _shards_version(self) -> int:
+        shards = (t for p in self.fsdp_params for t in (p.sharded_param, p._sharded_local_tensor))
+        return sum(shard._version for shard in shards if not shard.is_inference())
+
     def _parameters_in(self, bits: int) -> list[FSDPParam]:
         return [param for at, param in enumerate(self.fsdp_params) if bits >> at & 1]
 
@@ -102,8 +116,13 @@ class Unit(FSDPParamGroup):
 
     def pre_forward(self, *args: Any, **kwargs: Any) -> Any:
         self.entered_at = next(_forwards)
+        # FSDP2 would use a copy that it had kept, although an EMA, say, has updated the shards.
+        is_kept = self.has_gathered_copy and self._passes.engine_call is None
+        if is_kept and not self.is_in_forward and self._version_gathered != self._shards_version():
+            self.drop_gathered_copy()
         return super().pre_forward(*args, **kwargs)
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def unshard(self, async_op: bool = False) -> None:
         is_skipped = (
             not self.unshard_in_backward and self._training_state is TrainingState.PRE_BACKWARD
@@ -138,6 +157,8 @@ class Unit(FSDPParamGroup):
     ) -> None:
         if self.is_sharded_post_forward and not is_from_small_mesh:
             self._to_sharded()
+        if not is_from_small_mesh:
+            self._version_gathered = self._shards_version()
         with self.use_training_state(state):
             if self.has_been_gathered:
                 super().unshard(async_op)
@@ -172,6 +193,30 @@ class Unit(FSDPParamGroup):
         if result.all_gather_event is not None:
             streams[0].wait_event(result.all_gather_event)
         return result.all_gather_event
+
+    @property
+    def has_gathered_copy(self) -> bool:
+        return not self.is_sharded or self._all_gather_result is not None
+
+    def drop_gathered_copy(self) -> None:
+        with self.use_training_state(TrainingState.IDLE):
+            super().wait_for_unshard()  # It orders the streams after a prefetch that was not used.
+        self._to_sharded()
+
+    def zero_grad(self, cleared: set[torch.Tensor], set_to_none: bool) -> None:
+        """`zero_grad()` has seen one form of each parameter. This clears all of its gradients."""
+        bits = self.parameters_among(cleared)
+        for param in self._parameters_in(bits):
+            forms = (param.sharded_param, param._unsharded_param)
+            for grad in (*(form.grad for form in forms), _accumulated_grad(param)):
+                if grad is not None and not set_to_none:
+                    grad.detach().zero_()
+            if set_to_none:
+                forms[0].grad = forms[1].grad = None
+            if set_to_none and _accumulated_grad(param) is not None:
+                param.unsharded_accumulated_grad = None
+        if self._partial_reduce_output is not None and not self._awaiting_all_reduce & ~bits:
+            self._partial_reduce_output.zero_()  # It stays, since all ranks must agree on that.
 
     def held_gradients(self) -> int:
         """The parameters for which this rank has something to reduce."""
