@@ -89,3 +89,14 @@ def test_wrapper_that_forwards_attributes_has_its_own_sync_gradients(rank, world
     oracle.compare(
         model, bare, lambda m, r, n: layerdrop(m, r, n) if r else oracle.skip_backward(m)
     )
+
+
+@in_ranks()
+def test_plan_of_a_backward_that_starts_in_a_frozen_model_reduces_nothing(rank, world):
+    critic, _ = oracle.twins(lambda: Stack().requires_grad_(False))
+    model, _ = oracle.twins(Stack)
+    for _ in range(4):
+        oracle.backward(critic(model(batch())))
+    model.zero_grad()
+    oracle.backward(critic(model(batch()).detach().requires_grad_()))
+    assert all(param.grad is None for param in model.parameters())

@@ -41,6 +41,7 @@ class Server:
         self._positions: list[int] = []  # By unit number.
         self._last_position = -1  # Of the unit that this forward ran last.
         self._stepped_in_backward: set[int] = set()  # Units, by a hook that their reduce ran.
+        self._phase_of_named_pass = Phase.OUTSIDE
         self._model_of_new_pass = ""  # Until this rank's first request in that pass.
 
     def add_unit(self, unit: Unit) -> None:
@@ -124,7 +125,7 @@ class Server:
                 return _Outcome(requests)
             self._check_optimizer_steps(mine, requests)
             self._learn_positions(requests)
-            if len(requests) > 1 or mine.need is Need.COLLECTIVE or mine.has_left_plan:
+            if len(requests) > 1 or not self._fits_a_plan(mine):
                 plans.abandon_pass()
             elif mine.need is Need.END:
                 plans.end_pass()
@@ -136,6 +137,16 @@ class Server:
                 self._run(operation)
             may_go = len(requests) == 1 or self._may_go(mine, requests, members)
             return _Outcome(requests, operations, may_go)
+
+    def _fits_a_plan(self, unanimous: Request) -> bool:
+        if unanimous.pass_name:
+            self._phase_of_named_pass = unanimous.phase
+        # A backward may begin in a frozen model and go on to reduce. The next one that begins
+        # alike may not, and could then not take back the zeros that a plan had reduced.
+        has_same_phase = unanimous.phase is self._phase_of_named_pass
+        return (
+            has_same_phase and unanimous.need is not Need.COLLECTIVE and not unanimous.has_left_plan
+        )
 
     def _run(self, operation: Operation) -> None:
         unit, steps_before = self._unit(operation), self.optimizer_steps
