@@ -27,9 +27,8 @@ class Waiting:
     """What a stall report needs to know about the current wait."""
 
     round: int = 1  # Counts the backwards that reduce.
-    group: dist.ProcessGroup | None = (
-        None  # That of the collective which this rank is about to issue.
-    )
+    # That of the collective which this rank is about to issue.
+    group: dist.ProcessGroup | None = None
 
 
 class _Reporter:

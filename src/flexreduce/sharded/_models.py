@@ -33,8 +33,7 @@ def register(state: "State", mesh: DeviceMesh) -> str:
 
 
 def _parameters(root: "State") -> list[FSDPParam]:
-    states = root._state_ctx.all_states
-    return [p for state in states for group in state._fsdp_param_groups for p in group.fsdp_params]
+    return [param for unit in root.units for param in unit.fsdp_params]
 
 
 def _mesh_of(param: FSDPParam) -> DeviceMesh:

@@ -36,6 +36,12 @@ def _accumulated_grad(param: FSDPParam) -> torch.Tensor | None:
     return vars(param).get("unsharded_accumulated_grad")
 
 
+def _drop_unreduced_grad(param: FSDPParam) -> None:
+    param._unsharded_param.grad = None
+    if _accumulated_grad(param) is not None:
+        param.unsharded_accumulated_grad = None
+
+
 @contextlib.contextmanager
 def _replaced(target: object, **values: Any) -> Iterator[None]:
     before = {name: getattr(target, name) for name in values}
@@ -212,9 +218,8 @@ class Unit(FSDPParamGroup):
                 if grad is not None and not set_to_none:
                     grad.detach().zero_()
             if set_to_none:
-                forms[0].grad = forms[1].grad = None
-            if set_to_none and _accumulated_grad(param) is not None:
-                param.unsharded_accumulated_grad = None
+                param.sharded_param.grad = None
+                _drop_unreduced_grad(param)
         if self._partial_reduce_output is not None and not self._awaiting_all_reduce & ~bits:
             self._partial_reduce_output.zero_()  # It stays, since all ranks must agree on that.
 
@@ -249,9 +254,7 @@ class Unit(FSDPParamGroup):
 
     def drop_unreduced_gradients(self) -> None:
         for param in self.fsdp_params if self.has_been_gathered else ():
-            param._unsharded_param.grad = None
-            if _accumulated_grad(param) is not None:
-                param.unsharded_accumulated_grad = None
+            _drop_unreduced_grad(param)
         self.forget_partial_reduce()
 
     def forget_partial_reduce(self) -> None:
