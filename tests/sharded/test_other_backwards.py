@@ -59,8 +59,15 @@ def test_backward_and_collectives_inside_a_compiled_function(rank, world):
         loss.backward()
         torch.distributed.barrier()
 
+    def delay_reduce(layer, x):
+        if rank == 1 and isinstance(layer, FSDPModule):
+            output = layer(x)
+            output.register_hook(lambda _: time.sleep(0.2))  # It runs after the unit's gather.
+            return output
+        return layer(x)
+
     def step(model, rank, number):
-        loss = model(batch(), random_layers()).sum()
+        loss = model(batch(), [0, *random_layers()], delay_reduce).sum()
         if not isinstance(model, FSDPModule):
             loss.backward()
             return loss

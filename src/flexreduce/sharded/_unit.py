@@ -136,10 +136,12 @@ class Unit(FSDPParamGroup):
         if self._all_gather_result is None and not self.is_unsharded and not is_skipped:
             self._passes.want_gather(self, async_op, self._training_state)
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def wait_for_unshard(self) -> None:
         self._passes.server.wait_for_gather(self)
         super().wait_for_unshard()
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def post_backward(self, *unused: Any) -> None:
         if not self.reduce_grads and self.has_been_gathered:
             super().post_backward()
