@@ -133,7 +133,29 @@ void bind_connection(py::module_& module) {
         return std::make_shared<Connection>(Ranks{rank, std::move(global_ranks)});
       }))
       .def("connect_sockets", locked(&Connection::connect_sockets))
-      .def("connect_through_group", locked(&Connection::connect_through_group));
+      .def("connect_through_group", locked(&Connection::connect_through_group))
+      .def("position", &Connection::position);
+}
+
+void bind_timer(py::module_& module) {
+  py::enum_<StepPhase>(module, "StepPhase")
+      .value("BEFORE_FORWARD", StepPhase::kBeforeForward)
+      .value("BACKWARD", StepPhase::kBackward);
+  py::class_<TimedStep>(module, "TimedStep")
+      .def_readonly("round", &TimedStep::round)
+      .def_readonly("bytes_sent", &TimedStep::bytes_sent)
+      .def_readonly("bytes_skipped", &TimedStep::bytes_skipped)
+      .def_readonly("computing", &TimedStep::computing)
+      .def_readonly("blocked", &TimedStep::blocked);
+  py::class_<StepTimer>(module, "StepTimer")
+      .def(py::init<c10::Device>())
+      .def("begin_forward", &StepTimer::begin_forward)
+      .def("enter", &StepTimer::enter)
+      .def("end_step", &StepTimer::end_step)
+      .def("recent_steps", &StepTimer::recent_steps)
+      .def_static("begin_blocked", &StepTimer::begin_blocked)
+      .def_static("end_blocked", &StepTimer::end_blocked)
+      .def_static("is_blocked", &StepTimer::is_blocked);
 }
 
 // `listen` returns the ChannelClient that is to wait for the collective, or None.
@@ -185,6 +207,7 @@ void bind_wrapper(py::module_& module) {
   py::class_<Wrapper, std::shared_ptr<Wrapper>>(module, "Wrapper")
       .def(py::init(&make_wrapper))
       .def_readonly("serial", &Wrapper::serial)
+      .def_readonly("timer", &Wrapper::timer)
       .def_property_readonly("number", [](const Wrapper& self) { return self.reducer.number(); })
       .def_property_readonly("are_buffers_due", &Wrapper::are_buffers_due)
       .def_property_readonly("rank_name",
@@ -232,6 +255,7 @@ PYBIND11_MODULE(_C, module) {
   using namespace flexreduce;
   bind_connection(module);
   bind_channel_client(module);
+  bind_timer(module);
   bind_join(module);
   bind_wrapper(module);
   module.def("elements_reduced_by_user", &elements_reduced_by_user);

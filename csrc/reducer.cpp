@@ -146,6 +146,12 @@ void Reducer::replay_accumulations(const std::vector<int>& ids) {
   }
 }
 
+void Reducer::note_local_accumulations(const std::vector<int>& ids) {
+  for (int id : ids) {
+    if (const int index = registry_.all()[id].index; index >= 0) ledger_.note_mark(index);
+  }
+}
+
 void Reducer::start_round(int divisor, HoldReason reason) {
   communicate([&] { open_->round.start(connection_.channel(), divisor, reason); });
 }

@@ -75,6 +75,9 @@ class Reducer final : private Connection::Client {
   // Ends a round that will not close, because an earlier one raised or the ranks are out of step.
   void discard_round();
   const Round* round() const { return open_ ? &open_->round : nullptr; }
+  // These happen between rounds, and count towards the next one's statistics.
+  void note_local_accumulations(const std::vector<int>& ids);
+  void note_wait_for_buffers(double seconds) { ledger_.note_wait(seconds); }
   // Warns of what the last round showed. A warning may raise, so all rounds must have ended.
   void warn_after_round();
 

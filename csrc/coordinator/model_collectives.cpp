@@ -19,6 +19,18 @@ const c10::IValue* find_argument(const c10::OperatorHandle& op, const torch::jit
   return position ? &stack[stack.size() - op.schema().arguments().size() + *position] : nullptr;
 }
 
+// Lets each wrapper's group tell later who has not come this far.
+void advance_positions(const c10d::ProcessGroup& group) {
+  std::set<Connection*> connections;
+  const Wrappers wrappers = Wrapper::all();
+  for (const auto& wrapper : wrappers) {
+    if (wrapper->reducer.number() > 0 && wrapper->has_all_ranks_in(group)) {
+      connections.insert(wrapper->connection.get());
+    }
+  }
+  for (Connection* connection : connections) connection->note_user_collective();
+}
+
 void around_collective(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                        torch::jit::Stack* stack) {
   const c10::DispatchKeySet below(c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::BackendSelect);
@@ -27,32 +39,41 @@ void around_collective(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
       find_argument(op, *stack, "process_group")->toCustomClass<c10d::ProcessGroup>();
   const std::string& name = op.schema().name();
   const c10::IValue* const is_async = find_argument(op, *stack, "async_op");
-  const bool will_block = is_async && !is_async->toBool() && keys.has(c10::DispatchKey::CPU);
+  const bool is_synchronous = is_async && !is_async->toBool();
+  const bool will_block = is_synchronous && keys.has(c10::DispatchKey::CPU);
   // A background thread, such as that of `async_save`, has no task.
   const bool is_in_backward = current_task() != kNoTask;
+
+  const bool is_point_to_point = name == "c10d::send" || name.rfind("c10d::recv", 0) == 0;
+  const bool is_part_of_step = is_in_backward || StepTimer::is_training_thread();
 
   const CollectiveListener* const listen = listener;
   const CollectiveWaiter waiter =
       listen && (is_in_backward || is_listened_to) ? (*listen)(group, name) : nullptr;
-  // Returns the work that the caller is about to wait for, if there is any.
-  const auto issue = [&] {
+  // A caller that is about to block would do so out of the timer's sight, so `wait` does it here.
+  const auto issue = [&](c10::function_ref<void(c10d::Work&)> wait) {
+    if (is_part_of_step && !is_point_to_point) advance_positions(*group);
+    // NCCL puts a collective that is not asynchronous on the caller's stream, between these marks.
+    std::optional<StepTimer::Blocked> blocked;
+    if (is_part_of_step && is_synchronous) blocked.emplace();
     op.redispatchBoxed(keys & below, stack);
-    auto work = will_block ? stack->back().toCustomClass<c10d::Work>() : nullptr;
+    if (!blocked && !waiter) return;
+    const auto work = will_block ? stack->back().toCustomClass<c10d::Work>() : nullptr;
     if (work && waiter) waiter(*work);
-    return work;
+    if (work) wait(*work);
   };
   if (!is_in_backward) {
     count_user_collective(op, *stack);
-    issue();
-    return;
+    return issue([](c10d::Work& work) { work.wait(); });
   }
 
-  const bool is_point_to_point = name == "c10d::send" || name.rfind("c10d::recv", 0) == 0;
   const std::shared_ptr<Backward> backward = Backward::current();
   try {
     backward->before_communication({group, is_point_to_point});
-    // The caller would not notice that a peer's backward has raised.
-    if (const auto work = issue()) backward->wait_for(*work);
+    issue([&](c10d::Work& work) {
+      backward->wait_for(work);  // The caller would not notice that a peer's backward has raised.
+      work.wait();
+    });
   } catch (...) {
     backward->note_error(std::current_exception());
     throw;

@@ -201,6 +201,7 @@ bool has_put_off_turn(const Wrappers& open) {
 }
 
 void close_rounds(Wrappers open, const std::optional<Fault>& failure) {
+  const StepTimer::Blocked blocked;
   for (const auto& wrapper : open) {
     if (failure) wrapper->reducer.announce_failure();
   }
@@ -225,11 +226,14 @@ void run_round_by_hand(const std::shared_ptr<Wrapper>& wrapper) {
 }
 
 void broadcast_buffers(const std::shared_ptr<Wrapper>& wrapper, BufferRequest asked) {
+  const StepTimer::Blocked blocked;
+  const double seconds_before = wrapper->connection->seconds_waited;
   ask_for(wrapper, TurnDecision::kBroadcastBuffers, [asked](TurnRequest& request, int number) {
     request.buffers.set(number);
     if (asked.stay_due) request.buffers_stay_due.set(number);
     request.may_have_changed_buffers = asked.have_changed;
   });
+  wrapper->reducer.note_wait_for_buffers(wrapper->connection->seconds_waited - seconds_before);
 }
 
 bool run_buffer_hook_in_turn(const std::shared_ptr<Wrapper>& wrapper) {

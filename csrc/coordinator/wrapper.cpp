@@ -28,7 +28,8 @@ Wrapper::Wrapper(Setup setup, std::shared_ptr<Connection> shared, std::unique_pt
       connection(std::move(shared)),
       callbacks(std::move(own)),
       reducer(setup.parameters, setup.slotted, std::move(setup.group), setup.home, *connection,
-              std::move(setup.options), *callbacks) {}
+              std::move(setup.options), *callbacks),
+      timer(setup.home) {}
 
 std::shared_ptr<Wrapper> Wrapper::make(Setup setup, std::shared_ptr<Connection> connection,
                                        std::unique_ptr<Callbacks> callbacks) {
@@ -113,7 +114,8 @@ void Wrapper::free_removed_parameters() {
   }
 }
 
-void Wrapper::begin_forward() {
+void Wrapper::begin_forward(bool is_capturing) {
+  if (current_task() == kNoTask) timer.begin_forward(is_capturing);
   if (join_rules_) connection->announce_progress();
   if (at::GradMode::is_enabled()) reducer.reserve_buckets();
   begin_recording_forward();
@@ -121,6 +123,10 @@ void Wrapper::begin_forward() {
 
 void Wrapper::end_forward(ForwardKind kind, const std::vector<at::Tensor>& outputs) {
   end_recording_forward(kind, outputs);
+  // The loss counts as part of a forward that is to have a backward.
+  if (kind == ForwardKind::kTrainsNothing && current_task() == kNoTask) {
+    timer.enter(StepPhase::kBeforeForward);
+  }
   if (kind == ForwardKind::kSynchronising) unused_.note_synchronising_forward();
   if (kind == ForwardKind::kNoSync) unused_.note_no_sync_forward();
 }
@@ -166,6 +172,7 @@ void Wrapper::open_round(RoundKind kind, HoldReason reason) {
   const bool may_be_auxiliary = kind == RoundKind::kAuxiliary || kind == RoundKind::kByHand;
   earlier_means_ =
       may_be_auxiliary && has_comm_hook() ? EarlierMeans(reducer.registry()) : EarlierMeans();
+  timer.enter(StepPhase::kBackward);
   reducer.open_round(kind);
   ++rounds_opened_;
   hold_reason_ = reason;
@@ -301,6 +308,9 @@ void Wrapper::exchange_digests() {
 }
 
 void Wrapper::after_round() {
+  const Ledger& ledger = reducer.ledger();
+  timer.end_step(ledger.rounds, ledger.last.bytes_sent + ledger.last.bytes_repaired,
+                 ledger.last.bytes_skipped);
   if (std::exchange(has_futures_, false)) callbacks->wait_for_futures();
   if (!exchanged_digests_.empty())
     callbacks->compare_digests(std::exchange(exchanged_digests_, {}));
@@ -308,7 +318,10 @@ void Wrapper::after_round() {
 }
 
 std::vector<int> Wrapper::end_backward(bool has_had_round) {
-  if (!has_had_round && !local_accumulations_.empty()) unused_.note_local_backward();
+  if (!has_had_round && !local_accumulations_.empty()) {
+    unused_.note_local_backward();
+    reducer.note_local_accumulations(local_accumulations_);
+  }
   joined_means_.forget_copies();
   for (int id : local_accumulations_) reducer.registry().all()[id].note_if_gradient_is_unshared();
   return std::exchange(local_accumulations_, {});

@@ -59,7 +59,7 @@ class Wrapper final : public Observer {
   // The parameters may have been swapped for one forward only, as `functional_call` does.
   void confirm_parameters_before_backward() { has_unconfirmed_parameters_ = true; }
   void confirm_parameters();  // It is called without the connection's mutex.
-  void begin_forward();
+  void begin_forward(bool is_capturing);
   void end_forward(ForwardKind kind, const std::vector<at::Tensor>& outputs);
   void arm_by_hand();
   // Hooks any new accumulators, and records the caller's current streams for the next backward.
@@ -107,6 +107,7 @@ class Wrapper final : public Observer {
   const std::shared_ptr<Connection> connection;
   const std::unique_ptr<Callbacks> callbacks;
   Reducer reducer;
+  StepTimer timer;
 
  private:
   Wrapper(Setup setup, std::shared_ptr<Connection> connection,

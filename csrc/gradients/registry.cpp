@@ -15,6 +15,12 @@ bool is_new_or_changed(const Parameter& parameter) {
          (parameter.tensor.requires_grad() || parameter.tensor.grad().defined());
 }
 
+size_t layer_of(std::string_view name) {
+  const size_t key = name.rfind('.') + 1;  // It is 0 if there is no dot.
+  if (name.substr(key) != "weight" && name.substr(key) != "bias") return 0;
+  return std::hash<std::string_view>()(name.substr(0, key));
+}
+
 }  // namespace
 
 Registry::Registry(const NamedTensors& parameters, std::optional<c10::ScalarType> reduce_dtype)
@@ -146,7 +152,7 @@ std::vector<Item> Registry::items() {
     items.push_back({place_of(signature.device) << 8 | static_cast<int>(signature.dtype),
                      signature.real_count,
                      static_cast<int>(c10::elementSize(wire_dtype(signature))),
-                     is_table ? signature.sizes[0] : 0});
+                     is_table ? signature.sizes[0] : 0, layer_of(parameter->name)});
   }
   return items;
 }

@@ -7,7 +7,9 @@
 #include <mutex>
 #include <thread>
 
+#include "host/position.h"
 #include "host/socket_channel.h"
+#include "timing/step_timer.h"
 #include "transport/group.h"
 
 namespace flexreduce {
@@ -45,6 +47,11 @@ class Connection final : public WaitMonitor {
   // Notes the thread that runs the training loop of this group's wrappers.
   void note_training_thread() { training_thread_ = std::this_thread::get_id(); }
 
+  // The user is issuing a collective that all of this group's ranks take part in. Like the next
+  // method, it needs no mutex once the connection is open.
+  void note_user_collective() { position_.note_collective(exchanges()); }
+  Position::Value position() const { return position_.read(exchanges()); }
+
   // Gives a wrapper its number. Every rank calls this for its wrappers in the same order.
   int add_wrapper();
   int wrapper_count() const { return wrapper_count_; }
@@ -71,6 +78,8 @@ class Connection final : public WaitMonitor {
 
  private:
   void still_waiting(double seconds, int peer) override;
+  void wait_began() override { StepTimer::begin_blocked(); }
+  void wait_ended() override { StepTimer::end_blocked(); }
   void pass_on_progress();
   void check_same_group_as_previous_rank();
   Fault explain(const GroupError& error);
@@ -82,6 +91,7 @@ class Connection final : public WaitMonitor {
   std::atomic<std::thread::id> training_thread_ = std::this_thread::get_id();
   Wait::Clock::time_point progress_announced_at_;
   Wait::Clock::time_point progress_heard_at_;
+  Position position_;
   int wrapper_count_ = 0;
   std::optional<std::string> breakdown_;
 };

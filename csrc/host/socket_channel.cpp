@@ -43,7 +43,7 @@ void SocketChannel::progress() {
 
 bool SocketChannel::has_result() {
   pump(std::chrono::milliseconds(0));
-  return wait_for(0);
+  return take_what_has_come();
 }
 
 Bytes SocketChannel::end() {
@@ -52,16 +52,22 @@ Bytes SocketChannel::end() {
 }
 
 bool SocketChannel::wait_for(double seconds) {
-  const auto is_sending = [](const auto& link) { return link->has_unsent(); };
+  if (take_what_has_come()) return true;
   Wait wait(monitor_);
-  for (take_hops(); !is_done() || std::any_of(links_.begin(), links_.end(), is_sending);
-       take_hops()) {
-    if (!is_done() && incoming(hop_).closed_at) throw_lost(incoming(hop_));
+  do {
     if (wait.seconds() >= seconds) return false;
     wait.tick(is_done() ? -1 : incoming(hop_).peer);
     if (is_done() || incoming(hop_).frames.empty()) pump(Wait::kTick);
-  }
+  } while (!take_what_has_come());
   return true;
+}
+
+// Returns whether the exchange is complete.
+bool SocketChannel::take_what_has_come() {
+  take_hops();
+  if (!is_done() && incoming(hop_).closed_at) throw_lost(incoming(hop_));
+  const auto is_sending = [](const auto& link) { return link->has_unsent(); };
+  return is_done() && std::none_of(links_.begin(), links_.end(), is_sending);
 }
 
 void SocketChannel::take_hops() {

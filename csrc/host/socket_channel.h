@@ -45,6 +45,7 @@ class SocketChannel final : public Channel {
   void begin(Topic topic, Bytes mine) override;
   Bytes end() override;
   void pump(std::chrono::milliseconds timeout);
+  bool take_what_has_come();
   void take_hops();
   [[noreturn]] void throw_lost(const Link& link) const;
   bool is_done() const { return hop_ == hops_; }

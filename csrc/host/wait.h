@@ -11,6 +11,8 @@ class WaitMonitor {
 
   // Throws to give up. `peer` is the rank that is awaited, or -1 if that is not known.
   virtual void still_waiting(double seconds, int peer) = 0;
+  virtual void wait_began() {}
+  virtual void wait_ended() {}
 
   double seconds_waited = 0;
 };
@@ -21,9 +23,12 @@ class Wait {
   using Clock = std::chrono::steady_clock;
   static constexpr std::chrono::milliseconds kTick{50};
 
-  explicit Wait(WaitMonitor& monitor) : monitor_(monitor) {}
+  explicit Wait(WaitMonitor& monitor) : monitor_(monitor) { monitor_.wait_began(); }
   Wait(const Wait&) = delete;
-  ~Wait() { monitor_.seconds_waited += seconds(); }
+  ~Wait() {
+    monitor_.seconds_waited += seconds();
+    monitor_.wait_ended();
+  }
 
   double seconds() const { return std::chrono::duration<double>(Clock::now() - start_).count(); }
 

@@ -38,10 +38,25 @@ std::vector<at::Tensor> inputs_of_autograd_grad(const py::args& arguments,
   return tensors;
 }
 
+// Shows the wrappers' timers a call of backward, which may be one that has no round.
+class TimedBackward {
+ public:
+  TimedBackward() { enter(StepPhase::kBackward); }
+  TimedBackward(const TimedBackward&) = delete;
+  ~TimedBackward() { enter(StepPhase::kBeforeForward); }
+
+ private:
+  static void enter(StepPhase phase) {
+    for (const auto& wrapper : Wrapper::all()) wrapper->timer.enter(phase);
+  }
+};
+
 py::object call_engine(const py::object& run_backward, const py::args& arguments,
                        const py::kwargs& keywords) {
   std::optional<Backward::Call> call;
   const std::vector<at::Tensor> differentiated = inputs_of_autograd_grad(arguments, keywords);
+  std::optional<TimedBackward> timed;
+  if (differentiated.empty() && current_task() == kNoTask) timed.emplace();
   without_gil([&] {
     for (const auto& wrapper : Wrapper::all()) {
       // autograd.grad adds to no gradient, and may be called while parameters are swapped.

@@ -2,6 +2,7 @@
 // gives all of them the same merge of those messages.
 #pragma once
 
+#include <atomic>
 #include <cstring>
 #include <optional>
 #include <vector>
@@ -93,7 +94,7 @@ class Channel {
   virtual void begin(Topic topic, Bytes mine) = 0;
   virtual Bytes end() = 0;
 
-  int64_t started_ = 0;
+  std::atomic<int64_t> started_ = 0;  // Any thread may read it.
   int64_t finished_ = 0;
 };
 

@@ -25,34 +25,40 @@ constexpr bool allows_launching(HoldReason reason) {
   return reason == HoldReason::kNone || reason == HoldReason::kNewFunction;
 }
 
-// As `Stats.overlap_off` shows it.
+// As `Stats.overlap_off` shows it: the reason, and in brackets what the user can do about it.
 constexpr const char* describe(HoldReason reason) {
   switch (reason) {
     case HoldReason::kNone:
       break;
     case HoldReason::kFirstRound:
-      return "the first round learns whether the model has collectives of its own";
+      return "the first round learns whether the model has collectives of its own (do nothing: "
+             "this ends with that round)";
     case HoldReason::kOtherCommunication:
-      return "backward has other collectives or sends that not all ranks take part in "
-             "(static_graph=True overlaps them, as long as all ranks run the same graph)";
+      return "backward has other collectives or sends that not all ranks take part in (pass "
+             "static_graph=True to overlap them, if all ranks run the same graph)";
     case HoldReason::kCommHook:
-      return "other collectives run during backward, and there is a comm hook (static_graph=True "
-             "overlaps them, as long as all ranks run the same graph)";
+      return "other collectives run during backward, and there is a comm hook (replace the hook by "
+             "reduce_dtype, or pass static_graph=True if all ranks run the same graph)";
     case HoldReason::kNoHostChannel:
-      return "there is a comm hook, and the host channel could not connect";
+      return "there is a comm hook, and the host channel could not connect (set "
+             "GLOO_SOCKET_IFNAME to an interface on which the hosts reach each other)";
     case HoldReason::kPythonGroup:
-      return "the collectives of a process group that is written in Python cannot be seen "
-             "(static_graph=True overlaps anyway)";
+      return "the collectives of a process group that is written in Python cannot be seen (pass "
+             "static_graph=True to overlap anyway, if all ranks run the same graph)";
     case HoldReason::kOtherWrapper:
-      return "another wrapper in the same backward went first";
+      return "another wrapper in the same backward went first (wrap both modules in one FlexDDP)";
     case HoldReason::kNewFunction:
-      return "a custom autograd Function ran for the first time";
+      return "a custom autograd Function ran for the first time (do nothing: this ends with that "
+             "round)";
     case HoldReason::kInnerBackward:
-      return "the wrapper was first reached in an inner backward";
+      return "the wrapper was first reached in an inner backward (checkpoint inside the wrapper "
+             "and not around it, or pass use_reentrant=False)";
     case HoldReason::kAuxiliaryBackward:
-      return "the backward ran outside the wrapper, so only its end showed that it synchronises";
+      return "the backward ran outside the wrapper, so only its end showed that it synchronises "
+             "(add its loss to the main one, and run one backward)";
     case HoldReason::kNoBackward:
-      return "the round was run by sync_gradients(), or for a rank that had joined";
+      return "the round was run by sync_gradients(), or for a rank that had joined (run the "
+             "forward through the wrapper, and the last backward outside no_sync())";
   }
   return nullptr;
 }

@@ -15,6 +15,7 @@ struct Item {
   int64_t count;
   int element_bytes;
   int64_t rows = 0;  // If it is a contiguous matrix, as an embedding table is.
+  size_t layer = 0;  // Equal for the weight and bias of one module. Zero says nothing.
 
   int64_t bytes() const { return count * element_bytes; }
 };

@@ -1,5 +1,7 @@
 #include "schedule/ledger.h"
 
+#include <utility>
+
 namespace flexreduce {
 
 void RoundStats::operator+=(const RoundStats& other) {
@@ -13,11 +15,18 @@ void RoundStats::operator+=(const RoundStats& other) {
   wait_seconds += other.wait_seconds;
 }
 
+void Ledger::note_mark(int index) {
+  if (index >= static_cast<int>(earlier_marks_.size())) earlier_marks_.resize(index + 1);
+  ++earlier_marks_[index];
+}
+
 void Ledger::add(const Outcome& outcome, const std::vector<Item>& items, RoundStats measured) {
   last = measured;
+  last.wait_seconds += std::exchange(earlier_wait_seconds_, 0);
   last.buckets_launched = outcome.buckets;
   last.buckets_launched_early = outcome.early_buckets;
   usage.resize(items.size());
+  earlier_marks_.resize(items.size());
   const auto used = [](const Summary& by) {
     return by.sent | by.leftover | by.sparse | by.only_rows;
   };
@@ -37,6 +46,7 @@ void Ledger::add(const Outcome& outcome, const std::vector<Item>& items, RoundSt
     Usage& own = usage[index];
     own.used_here += here[index];
     own.used_anywhere += anywhere[index];
+    own.marks += std::exchange(earlier_marks_[index], 0);
     own.late += outcome.mine.leftover[index];
     own.bytes_sent += sent + repaired;
     own.bytes_skipped += skipped;

@@ -28,13 +28,21 @@ struct Usage {
   int64_t bytes_skipped = 0;
 };
 
-struct Ledger {
+class Ledger {
+ public:
   void add(const Outcome& outcome, const std::vector<Item>& items, RoundStats measured);
+  // These happen between rounds, and are added with the next one.
+  void note_mark(int index);
+  void note_wait(double seconds) { earlier_wait_seconds_ += seconds; }
 
   int64_t rounds = 0;
   RoundStats last;
   RoundStats total;
   std::vector<Usage> usage;  // By index.
+
+ private:
+  std::vector<int64_t> earlier_marks_;  // By index.
+  double earlier_wait_seconds_ = 0;
 };
 
 }  // namespace flexreduce

@@ -48,6 +48,7 @@ void Round::start(Channel& channel, int divisor, HoldReason reason) {
 
 void Round::begin_accumulating(int parameter) {
   if (handle(RoundEvent::kGradient) == RoundState::kWaiting) return;
+  note_overlap(parameter);
   const int bucket = schedule_.layout().bucket_of(parameter);
   if (bucket < 0) return;
   // This part is late if the plan came in time. It must be late either way, or the rounding of the
@@ -106,6 +107,16 @@ void Round::note_ready_at(int parameter) {
   if (collectives_ == 0) return;
   ready_at_.resize(schedule_.items().size());
   ready_at_[parameter] = collectives_;
+}
+
+// One operator computes the gradients of a layer's weight and bias, so nothing lies between them.
+void Round::note_overlap(int parameter) {
+  if (overlapped_buckets_ == next_bucket_) return;
+  const std::vector<Item>& items = schedule_.items();
+  const int previous = arrivals_.empty() ? parameter : arrivals_.back();
+  const bool is_same_layer = previous != parameter && items[parameter].layer != 0 &&
+                             items[parameter].layer == items[previous].layer;
+  if (!is_same_layer) overlapped_buckets_ = next_bucket_;
 }
 
 void Round::before_collective() {

@@ -53,7 +53,7 @@ struct Outcome {
   Rows rows;  // Those that travelled.
   std::vector<int> marks;
   int buckets = 0;        // Those in which something travelled.
-  int early_buckets = 0;  // Those of them that launched before the close.
+  int early_buckets = 0;  // Those of them that launched while gradients were still to be computed.
 };
 
 class Round {
@@ -96,13 +96,14 @@ class Round {
   void launch_ready_buckets();
   void launch_until(int end);
   void note_ready_at(int parameter);
+  void note_overlap(int parameter);
   void ask_for_plan(const Bits& wanted);
   const Plan& agreed_plan();
 
   Summary begin_summary(uint16_t flags, bool has_failed) const;
   void check_collectives_match(const Summary& mine, const Summary& merged) const;
   std::vector<int> last_arrivals() const;
-  void count_traffic(Outcome& outcome, int first_bucket_at_close) const;
+  void count_traffic(Outcome& outcome) const;
   void raise_any_error(const Summary& merged, const std::optional<Fault>& error);
   Rows agree_on_rows(const Bits& tables);
   void repair_and_learn(Outcome& outcome, const Bits& removed);
@@ -121,6 +122,7 @@ class Round {
 
   int filled_buckets_ = 0;  // Those whose last expected gradient has come.
   int next_bucket_ = 0;
+  int overlapped_buckets_ = 0;  // Those that had launched when the latest gradient was computed.
   std::optional<Plan> plan_;
   std::vector<int> arrivals_;
   Bits with_rows_;  // The tables to which a lookup has given a gradient.

@@ -15,7 +15,6 @@ uint32_t hash_of(const std::vector<int>& arrivals) {
 Outcome Round::close(uint16_t flags, const std::optional<Fault>& failure) {
   handle(RoundEvent::kClose);
   const size_t parameters = schedule_.items().size();
-  const int first_bucket_at_close = next_bucket_;
   Outcome outcome;
   Summary& mine = outcome.mine;
   Summary& merged = outcome.merged;
@@ -58,7 +57,7 @@ Outcome Round::close(uint16_t flags, const std::optional<Fault>& failure) {
   // A retry should not meet the same collective unprepared, so a failed round teaches this too.
   schedule_.learn_collectives(merged);
   raise_any_error(merged, error);
-  count_traffic(outcome, first_bucket_at_close);
+  count_traffic(outcome);
   repair_and_learn(outcome, removed);
   return outcome;
 }
@@ -130,7 +129,7 @@ void Round::raise_any_error(const Summary& merged, const std::optional<Fault>& e
   }
 }
 
-void Round::count_traffic(Outcome& outcome, int first_bucket_at_close) const {
+void Round::count_traffic(Outcome& outcome) const {
   const Layout& layout = schedule_.layout();
   outcome.slotted = layout.slotted();
   outcome.travelled = schedule_.policy().skips_missing ? outcome.merged.sent : plan_->slots();
@@ -143,7 +142,7 @@ void Round::count_traffic(Outcome& outcome, int first_bucket_at_close) const {
     const std::vector<int>& parameters = layout.buckets()[bucket].parameters;
     if (std::none_of(parameters.begin(), parameters.end(), travelled)) continue;
     ++outcome.buckets;
-    outcome.early_buckets += bucket < first_bucket_at_close;
+    outcome.early_buckets += bucket < overlapped_buckets_;
   }
 }
 

@@ -3,8 +3,9 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from flexreduce.diagnosis import Diagnosis, RankTimes
 from flexreduce.errors import PeerBackwardError, RankLostError, SyncError
-from flexreduce.stats import RoundStats, Stats
+from flexreduce.stats import ModuleUsage, RoundStats, Stats
 
 if TYPE_CHECKING:
     from flexreduce.ddp import FlexDDP
@@ -13,9 +14,12 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
+    "Diagnosis",
     "FlexDDP",
+    "ModuleUsage",
     "PeerBackwardError",
     "RankLostError",
+    "RankTimes",
     "RoundStats",
     "Stats",
     "SyncError",

@@ -15,12 +15,13 @@ def _build(into_package: bool) -> int:
     return 0
 
 
-def main(argv: list[str]) -> int:
+def main() -> int:
+    argv = sys.argv[1:]
     if argv[:1] == ["run"]:  # What follows belongs to the script.
         from flexreduce.integrations import launcher
 
         launcher.main(argv[1:])
-    parser = argparse.ArgumentParser(prog="python -m flexreduce")
+    parser = argparse.ArgumentParser(prog="flexreduce")
     commands = parser.add_subparsers(dest="command", required=True)
     build = commands.add_parser("build", help="compile now, and print where the result is")
     build.add_argument(
@@ -28,7 +29,7 @@ def main(argv: list[str]) -> int:
         action="store_true",
         help="keep it in the installed package, where it serves every user of an image",
     )
-    commands.add_parser("doctor", help="check the set-up; under torchrun, on every rank")
+    commands.add_parser("doctor", help="check the set-up; under a launcher, on every rank")
     commands.add_parser("run", help="run a script with FlexDDP in place of DDP")
     arguments = parser.parse_args(argv)
     try:
@@ -44,4 +45,4 @@ def main(argv: list[str]) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+    sys.exit(main())

@@ -6,6 +6,7 @@ import socket
 import sys
 from collections.abc import Iterator
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -14,6 +15,7 @@ from torch import nn
 import flexreduce
 from flexreduce import _self_check
 from flexreduce._build import BuildError, build, cache, cuda, toolchain
+from flexreduce._cluster import Place, launched_place
 
 _TIMEOUT = timedelta(minutes=5)  # Another node may still be compiling.
 
@@ -39,13 +41,25 @@ def _facts() -> Iterator[tuple[str, object]]:
     yield "self-check", _self_check.find_broken_fact() or "passed"
 
 
-def init_process_group() -> torch.device:
-    if torch.cuda.device_count() < int(os.environ.get("LOCAL_WORLD_SIZE", "1")):
-        dist.init_process_group("gloo", timeout=_TIMEOUT)
+def _choose_device(place: Place) -> torch.device:
+    """Every rank needs a GPU of its own, or all use the CPU."""
+    count = torch.cuda.device_count()
+    # SLURM and Kubernetes may show each rank only its own GPU, and do not count a host's ranks.
+    if count == 0 or count < (place.local_world_size or 1):
         return torch.device("cpu")
-    device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
-    torch.cuda.set_device(device)
-    dist.init_process_group("nccl", timeout=_TIMEOUT, device_id=device)
+    return torch.device("cuda", place.local_rank % count)
+
+
+def init_process_group() -> torch.device:
+    place = launched_place()
+    assert place is not None
+    device = _choose_device(place)
+    how: dict[str, Any] = {"rank": place.rank, "world_size": place.world_size, "timeout": _TIMEOUT}
+    if device.type == "cpu":
+        dist.init_process_group("gloo", **how)
+    else:
+        torch.cuda.set_device(device)
+        dist.init_process_group("nccl", device_id=device, **how)
     return device
 
 
@@ -75,7 +89,8 @@ def _check_round() -> bool:
     stats = model.stats()
     sys.stdout.write(
         f"rank {rank} of {world} on {socket.gethostname()}: round {'ok' if is_exact else 'WRONG'} "
-        f"({device}, {dist.get_backend()}, {stats.transport}, {stats.kernels} kernels)\n"
+        f"({device}, {dist.get_backend()}, {stats.transport}, {stats.kernels} kernels, "
+        f"{len(os.sched_getaffinity(0))} of {os.cpu_count()} cores)\n"
     )
     dist.barrier()
     dist.destroy_process_group()
@@ -84,14 +99,23 @@ def _check_round() -> bool:
 
 def examine() -> int:
     """Returns the exit status."""
+    place = launched_place()
+    if place and not (os.environ.get("MASTER_ADDR") and os.environ.get("MASTER_PORT")):
+        print(
+            f"flexreduce doctor: rank {place.rank} of {place.world_size} does not know where to "
+            "meet the others. Give every rank MASTER_ADDR, which is the host of rank 0, and a "
+            "free MASTER_PORT, as with mpirun -x MASTER_ADDR=host -x MASTER_PORT=29500.",
+            file=sys.stderr,
+        )
+        return 1
     try:
         for label, value in _facts():
-            if os.environ.get("LOCAL_RANK", "0") == "0":
+            if not place or place.local_rank == 0:
                 print(f"{label:11}{value}", flush=True)
     except BuildError as error:
         print(error, file=sys.stderr)
         return 1
-    if "RANK" in os.environ:
+    if place:
         return 0 if _check_round() else 1
     print("To check a real round: torchrun --standalone --nproc-per-node 2 -m flexreduce doctor")
     return 0

@@ -10,6 +10,16 @@ from flexreduce._build import load
 from flexreduce.errors import PeerBackwardError, RankLostError, SyncError
 
 
+def is_capturing(device: torch.device) -> bool:
+    """Whether the current stream is recording a CUDA graph."""
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def is_installed() -> bool:
+    """Whether this process has made a FlexDDP or sharded a module."""
+    return install.cache_info().currsize > 0
+
+
 @functools.cache
 def install() -> None:
     extension = load()

@@ -74,19 +74,31 @@ def _bucket_bytes(arguments: Mapping[str, Any]) -> tuple[int, ...]:
     return tuple(min(max(1, int(size * _MIB)), 1 << 62) for size in checked)
 
 
+def given(**options: Any) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def wire_dtype(value: Any) -> torch.dtype | None:
+    """A configuration file can give only the type's name."""
+    for dtype in (None, *WIRE_DTYPES):
+        if value is dtype or (dtype and value in (str(dtype), str(dtype).removeprefix("torch."))):
+            return dtype
+    names = ", ".join(map(str, WIRE_DTYPES))
+    raise ValueError(
+        f'reduce_dtype must be one of {names}, a name such as "bfloat16", or None, not {value!r}'
+    )
+
+
 def read_options(
     arguments: Mapping[str, Any], reduce_dtype: Any, stall_seconds: Any, unused_rounds: Any
 ) -> Options:
     """`arguments` are those of DDP's that the caller gave, by name."""
-    if reduce_dtype is not None and reduce_dtype not in WIRE_DTYPES:
-        names = ", ".join(map(str, WIRE_DTYPES))
-        raise ValueError(f"reduce_dtype must be one of {names} or None, not {reduce_dtype!r}")
     if stall_seconds is not None:
         _number("stall_seconds", stall_seconds, zero_allowed=False)
     options = Options(
         bucket_bytes=_bucket_bytes(arguments),
         keeps_gradients_apart=not arguments.get("gradient_as_bucket_view", True),
-        reduce_dtype=reduce_dtype,
+        reduce_dtype=wire_dtype(reduce_dtype),
         stall_seconds=stall_seconds,
         unused_rounds=None if unused_rounds is None else _count("unused_rounds", unused_rounds),
         lazy_bucket_allocation=bool(arguments.get("lazy_bucket_allocation")),

@@ -9,12 +9,14 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from flexreduce import _engine, _power_sgd, _report
+from flexreduce import _engine, _power_sgd, _report, _stall_watch
 from flexreduce._buffers import ModuleBuffers
 from flexreduce._build import load
 from flexreduce._callbacks import Callbacks
 from flexreduce._connect import connection_of
 from flexreduce._connect.peers import Peers
+from flexreduce._diagnose import diagnose
+from flexreduce._diagnose.advice import wrapper_remedies
 from flexreduce._join import JoinBlock
 from flexreduce._options import Options, wants_shared_memory
 from flexreduce._outputs import differentiable_tensors
@@ -22,6 +24,7 @@ from flexreduce._parameters import ParameterScan
 from flexreduce._replicas import Descriptions, check_same_copy, check_same_model
 from flexreduce._roll_call import RollCall
 from flexreduce._unaveraged import UnaveragedWatch
+from flexreduce.diagnosis import Diagnosis
 from flexreduce.errors import SyncError
 from flexreduce.stats import RoundStats, Stats
 
@@ -109,6 +112,8 @@ class Reducer:
         self._connection.choose_transport(self.core, peers, self._shareable_bytes())
         self._connection.unconnected.remove(self)
         self.core.finish_connecting()
+        assert self._options.stall_seconds is not None
+        _stall_watch.watch(self._group, self._home, self._connection, self._options.stall_seconds)
 
     def rounds(self) -> int:
         return int(self.core.stats()[0])
@@ -158,8 +163,7 @@ class Reducer:
             # A checkpoint may be repeating a `functional_call`, while the round needs its hooks.
             if not is_in_backward():
                 self._follow_parameters()
-        is_capturing = self._home.type == "cuda" and torch.cuda.is_current_stream_capturing()
-        self.core.prepare_for_backward(is_capturing)
+        self.core.prepare_for_backward(_engine.is_capturing(self._home))
 
     def confirm_parameters(self) -> None:
         if self.scan.has_doubtful_tensors:  # Those that are still there now are the module's own.
@@ -170,6 +174,9 @@ class Reducer:
     def is_frozen(self) -> bool:
         """Whether the module's own parameters are, and not just some that are swapped in."""
         return not self._confirmed_scan.has_trainable() and self._confirmed_scan.is_current()
+
+    def begin_forward(self) -> None:
+        self.core.begin_forward(_engine.is_capturing(self._home))
 
     def end_forward(self, output: Any, is_sync_enabled: bool) -> bool:
         """Returns whether the forward is to have a round."""
@@ -210,6 +217,25 @@ class Reducer:
         rounds, last, total, transport, overlap_off = self.core.stats()
         kernels = load().pack_kernels(self._home)
         return Stats(rounds, RoundStats(*last), RoundStats(*total), transport, kernels, overlap_off)
+
+    def diagnose(self) -> Diagnosis:
+        if is_in_backward():
+            raise SyncError(
+                f"diagnose() was called during backward on rank {self.rank}: call it between steps"
+            )
+        self.connect()
+        dtypes = [tensor.dtype for _, tensor in self.scan.named if tensor.requires_grad]
+        widest = max(dtypes, key=lambda dtype: dtype.itemsize, default=torch.float32)
+        remedies = wrapper_remedies(
+            self.stats(),
+            self._options.reduce_dtype or widest,
+            self.buffers.are_broadcast_between_rounds(),
+        )
+
+        def exchange(line: str) -> list[str]:
+            return self.core.exchange_lines(f"{line}\n").splitlines()
+
+        return diagnose(self.rank, self.core.timer, remedies, exchange)
 
     # What follows is called by DDP's own methods, Join, Accelerate, Lightning and pipelining.
 

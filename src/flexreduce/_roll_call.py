@@ -3,7 +3,7 @@
 A rank that has waited a while signs a list on every poll. Every few polls one of the waiting ranks
 reads the list, empties it, and posts a short result that names the ranks that did not sign. So
 only one rank reads anything that grows with the job, and the store holds two keys, until the wait
-ends. A healthy job signs nothing and has no thread.
+ends. `_stall_watch.py` uses a second list for waits that are not flexreduce's own.
 """
 
 import atexit
@@ -12,7 +12,7 @@ import logging
 import threading
 import time
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import Any
 
 import torch
@@ -22,8 +22,8 @@ from flexreduce._connect import Connection
 
 _LOG = logging.getLogger("flexreduce")
 _MOST_NAMED = 8
-_POLLS_PER_STALL = 12
-_POLLS_TO_ANSWER = 3
+POLLS_PER_STALL = 12
+POLLS_TO_ANSWER = 3
 
 
 def group_timeout(group: dist.ProcessGroup, device: torch.device) -> float:
@@ -33,7 +33,7 @@ def group_timeout(group: dist.ProcessGroup, device: torch.device) -> float:
         return dist.constants.default_pg_timeout.total_seconds()
 
 
-def _name_ranks(named: list[int], count: int) -> str:
+def name_ranks(named: list[int], count: int) -> str:
     names = ", ".join(f"rank {rank}" for rank in named)
     more = f" and {count - len(named)} more" if count > len(named) else ""
     return f"{names}{more} {'has' if count == 1 else 'have'}"
@@ -41,10 +41,15 @@ def _name_ranks(named: list[int], count: int) -> str:
 
 @dataclass(frozen=True)
 class Missing:
-    """How many ranks did not sign, and the first few of them, by their rank in the group."""
+    """How many ranks are missing, and the first few of them, by their rank in the group.
+
+    They are those that did not sign. If all did, they are those that signed with the least
+    `position`, unless that is everyone's.
+    """
 
     count: int = 0
     first: tuple[int, ...] = ()
+    position: tuple[int, ...] = ()
 
 
 class Attendance:
@@ -60,32 +65,38 @@ class Attendance:
         self._list_key, self._result_key = f"{key}/signatures", f"{key}/result"
         self._result, self._polls_since_result = "", 0
 
-    def poll(self) -> None:
+    def poll(self, position: tuple[int, ...] = ()) -> None:
         # A FileStore drops an append that equals all that the key holds, so no two are alike.
-        self._store.append(self._list_key, f"{self._rank}:{self._polls_since_result} ")
+        signature = ":".join(map(str, (self._rank, self._polls_since_result, *position)))
+        self._store.append(self._list_key, f"{signature} ")
         known = self._encode(self.missing)  # It outlasts a key that a leaving rank has deleted.
         result = self._store.compare_set(self._result_key, "", known).decode()
         self._polls_since_result += 1
-        if result == self._result and self._polls_since_result >= _POLLS_TO_ANSWER:
+        if result == self._result and self._polls_since_result >= POLLS_TO_ANSWER:
             claim = self._encode(self.missing)
             result = self._store.compare_set(self._result_key, result, claim).decode()
             if result == claim:
                 self._store.set(self._result_key, result := self._encode(self._count()))
         if result != self._result:
             self._result, self._polls_since_result = result, 0
-            count, first = json.loads(result)[:2]
-            self.missing = Missing(count, tuple(first))
+            count, first, least = json.loads(result)[:3]
+            self.missing = Missing(count, tuple(first), tuple(least))
 
     def _encode(self, missing: Missing) -> str:
         """The rank and the time make every result differ from the last, and from a rival's."""
-        return json.dumps([missing.count, missing.first, self._rank, time.monotonic_ns()])
+        return json.dumps([*astuple(missing), self._rank, time.monotonic_ns()])
 
     def _count(self) -> Missing:
         signatures = self._store.compare_set(self._list_key, "", " ").decode().split()
         self._store.set(self._list_key, " ")
-        present = {int(signature.partition(":")[0]) for signature in signatures}
-        absent = [rank for rank in range(self._size) if rank not in present]
-        return Missing(len(absent), tuple(absent[:_MOST_NAMED]))
+        numbers = (tuple(map(int, signature.split(":"))) for signature in signatures)
+        positions = {each[0]: each[2:] for each in numbers}  # A rank's latest signature counts.
+        missing = [rank for rank in range(self._size) if rank not in positions]
+        least: tuple[int, ...] = ()
+        if not missing and len(set(positions.values())) > 1:
+            least = min(positions.values())
+            missing = [rank for rank in range(self._size) if positions[rank] == least]
+        return Missing(len(missing), tuple(missing[:_MOST_NAMED]), least)
 
     def leave(self) -> None:
         """Ranks that are still waiting make the keys again, so only the last to leave ends them."""
@@ -140,10 +151,11 @@ class RollCall:
     ) -> str | None:
         """Logs once when the wait becomes a stall. At the timeout, returns a reason to raise."""
         timeout = max(group_timeout(self._group, self._home), least_timeout)
+        self._connection.still_waiting_at = time.monotonic()
         before = self._seconds if round_ == self._round and seconds > self._seconds else 0.0
         self._round, self._seconds, self._peer = round_, seconds, peer
-        self._poll_seconds = min(self._stall_seconds, timeout) / _POLLS_PER_STALL
-        if seconds >= _POLLS_TO_ANSWER * self._poll_seconds:
+        self._poll_seconds = min(self._stall_seconds, timeout) / POLLS_PER_STALL
+        if seconds >= POLLS_TO_ANSWER * self._poll_seconds:
             self._keep_polling()
         if seconds >= timeout:
             absent = self.describe_absent_ranks(round_)
@@ -175,7 +187,7 @@ class RollCall:
         is_answered = thread is not None and now - thread.answered_at < 2 * self._poll_seconds + 0.5
         missing = thread.attendance.missing if thread and is_calling and is_answered else Missing()
         if missing.count:
-            names = _name_ranks([self._ranks[at] for at in missing.first], missing.count)
+            names = name_ranks([self._ranks[at] for at in missing.first], missing.count)
             return (
                 f"{names} not reached round {round_}. It may be stopped, slow, "
                 "cut off, or past a backward that it skipped, for which it owes a sync_gradients()"
@@ -183,7 +195,7 @@ class RollCall:
         awaited = "the other ranks have"
         if self._peer >= 0 or len(self._ranks) == 2:
             peer = self._peer if self._peer >= 0 else 1 - self._group.rank()
-            awaited = _name_ranks([self._ranks[peer]], 1)
+            awaited = name_ranks([self._ranks[peer]], 1)
         cause = "Look at the network, and for collectives that only some ranks issue"
         if is_calling and not is_answered:
             cause = "Nor does the group's store answer: its host is stopped or cut off"

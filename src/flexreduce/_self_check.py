@@ -55,7 +55,7 @@ class _Trial:
 
     def forward(self, body: Body) -> Tensor:
         self.weights.zero_grad()
-        self.reducer.core.begin_forward()
+        self.reducer.begin_forward()
         output = body(self.weights)
         self.reducer.end_forward(output, is_sync_enabled=True)
         return output

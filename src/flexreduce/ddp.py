@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TextIO
 
 import torch
 import torch.distributed as dist
@@ -15,7 +15,8 @@ from flexreduce._buffers import ModuleBuffers
 from flexreduce._build import load
 from flexreduce._join import FlexJoinHook
 from flexreduce._reducer import Logger, Reducer, is_in_backward
-from flexreduce.stats import Stats
+from flexreduce.diagnosis import Diagnosis
+from flexreduce.stats import ModuleUsage, Stats
 
 _DDP_SIGNATURE = inspect.signature(DistributedDataParallel.__init__)
 _DELAY_ARGUMENTS = ("delay_all_reduce_named_params", "param_to_hook_all_reduce")
@@ -31,7 +32,8 @@ class FlexDDP(DistributedDataParallel):
     It takes DDP's arguments, and these:
 
     Args:
-        reduce_dtype: The type in which gradients travel and are summed. By default, their own.
+        reduce_dtype: The type in which gradients travel and are summed, or its name, such as
+            ``"bfloat16"``. By default, their own.
         stall_seconds: How long a rank waits before it logs who is missing. By default,
             ``FLEXREDUCE_STALL_SECONDS`` or 60.
         unused_rounds: After how many rounds to warn of parameters that no rank has used, or 0 for
@@ -48,7 +50,7 @@ class FlexDDP(DistributedDataParallel):
         self,
         module: nn.Module,
         *args: Any,
-        reduce_dtype: torch.dtype | None = None,
+        reduce_dtype: torch.dtype | str | None = None,
         stall_seconds: float | None = None,
         unused_rounds: int | None = None,
         **kwargs: Any,
@@ -97,9 +99,26 @@ class FlexDDP(DistributedDataParallel):
         """This rank's record of the last round, and its totals. It does not communicate."""
         return self.reducer.stats()
 
-    def report(self) -> None:
-        """Prints this rank's table of what each module used and cost. It does not communicate."""
-        print(_report.describe_rounds(self.reducer.core.usage(), self.stats(), self.reducer.rank))
+    def diagnose(self) -> Diagnosis:
+        """Says where the time of recent steps went, and which rank the others wait for.
+
+        Every rank must call it, between steps, and all get the same answer. Print it to read it.
+        """
+        return self.reducer.diagnose()
+
+    def report(self, *, file: TextIO | None = None, max_rows: int | None = 18) -> None:
+        """Prints this rank's table of what each module used and cost. It does not communicate.
+
+        Args:
+            file: As for ``print``.
+            max_rows: More modules than this are rolled up. None gives each its own row.
+        """
+        usage, rank = self.reducer.core.usage(), self.reducer.rank
+        print(_report.describe_rounds(usage, self.stats(), rank, max_rows), file=file)
+
+    def report_rows(self, *, max_rows: int | None = None) -> list[ModuleUsage]:
+        """The rows of `report` as data. By default, each module has its own."""
+        return _report.module_rows(self.reducer.core.usage(), self.reducer.rounds(), max_rows)
 
     # Dynamo is to compile only the module, and splits its graph if it is in `_run_ddp_forward`.
     @torch._disable_dynamo(recursive=False)
@@ -217,7 +236,7 @@ class FlexDDP(DistributedDataParallel):
         if not self.require_forward_param_sync and self._buffers_stay_due():
             self.reducer.core.set_buffers_due(True)
         moved = super()._pre_forward(*inputs, **kwargs)
-        self.reducer.core.begin_forward()
+        self.reducer.begin_forward()
         return moved
 
     @torch._disable_dynamo

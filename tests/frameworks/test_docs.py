@@ -21,6 +21,7 @@ BLOCKS = {
     f"{page.stem}-{at}": block
     for page in sorted(PAGES)
     for at, block in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+    if not re.search("from (trl|sentence_transformers) import", block)  # See test_recipes.py.
 }
 
 
@@ -49,7 +50,7 @@ def test_a_block_runs_and_keeps_the_replicas_identical(block, tmp_path):
     def body(rank, world):
         pose_as_torchrun(rank, world)
         exec(block, names := names_for(block, rank, tmp_path))
-        if "Strategy" in block:
+        if "lightning" in block:
             return [type(names[key].strategy).__name__[:7] for key in ("trainer", "fabric")]
         model = names["trainer"].model_wrapped if "trainer" in names else names["model"]
         model.check_replicas()
@@ -102,4 +103,6 @@ def test_links_lead_somewhere(page):
         assert target.exists(), name
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
-            assert anchor in [heading.replace(" ", "-") for heading in headings], anchor
+            assert anchor in [
+                re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings
+            ], anchor

@@ -4,6 +4,7 @@ from string import ascii_lowercase
 import pytest
 import transformers
 
+from support import frameworks
 from support.launch import ROOT, torchrun
 
 EXAMPLES = ROOT / "examples"
@@ -23,13 +24,8 @@ def test_run_reaches_lightning_which_binds_ddp_at_import(tmp_path):
 
 @pytest.fixture
 def tiny_gpt2(tmp_path):
-    """Random weights and a byte vocabulary, so that nothing is downloaded."""
-    from tokenizers.pre_tokenizers import ByteLevel
-
-    vocabulary = {symbol: at for at, symbol in enumerate(sorted(ByteLevel.alphabet()))}
-    transformers.GPT2Tokenizer(vocabulary, merges=[]).save_pretrained(tmp_path)
-    config = transformers.GPT2Config(vocab_size=260, n_embd=16, n_layer=4, n_head=2)
-    transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path)
+    for part in frameworks.tiny_gpt2():
+        part.save_pretrained(tmp_path)
     return [EXAMPLES / "finetune.py", "--model", tmp_path, "--steps", 12, "--lr", 0.01]
 
 

@@ -1,3 +1,6 @@
+import os
+import time
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -5,8 +8,10 @@ from accelerate import Accelerator
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
 import flexreduce
+from flexreduce.integrations.transformers import FlexDDPCallback
 from support import cases, model_cases
-from support.frameworks import assert_mean_of_local, clean_copy, pose_as_torchrun
+from support.faults import listen_to_log, our_warnings
+from support.frameworks import assert_mean_of_local, clean_copy, logged_scalars, pose_as_torchrun
 from support.ranks import run_ranks
 
 
@@ -77,6 +82,81 @@ def test_lora_with_reentrant_checkpoints_and_accumulation_resumes(tmp_path, tran
         torch.testing.assert_close(whole[1], resumed[1])
 
     run_ranks(body)
+
+
+def default_trainer(folder, delay, **arguments):
+    """`delay(batch)` is how long this rank takes to load that batch."""
+    rows, batches = torch.randint(4, model_cases.VOCAB, (256, 6)), []
+
+    def collate(chosen):
+        batches.append(ids := torch.stack(chosen))
+        time.sleep(delay(len(batches)))
+        return {"input_ids": ids, "labels": ids}
+
+    arguments = TrainingArguments(
+        folder, use_cpu=True, disable_tqdm=True, save_strategy="no", **arguments
+    )
+    return Trainer(model_cases.esm(), arguments, collate, list(rows), list(rows[:16]))
+
+
+def test_evaluating_and_training_again_in_a_patch_warn_of_nothing(tmp_path):
+    def body(rank, world):
+        pose_as_torchrun(rank, world)
+        trainer = default_trainer(tmp_path, lambda _: 0, max_steps=2)
+        with our_warnings() as texts:
+            for call in (trainer.evaluate, trainer.train, trainer.train, trainer.evaluate):
+                with flexreduce.patch():
+                    call()
+        return texts, type(trainer.model_wrapped)
+
+    assert run_ranks(body) == [([], flexreduce.FlexDDP)] * 2
+
+
+def test_a_rank_that_stalls_in_loading_data_is_named(tmp_path):
+    def body(rank, world):
+        pose_as_torchrun(rank, world)
+        trainer = default_trainer(tmp_path, lambda at: 3 * (rank == 1 and at == 4), max_steps=5)
+        log = listen_to_log()
+        with flexreduce.patch(stall_seconds=1.5):
+            trainer.train()
+        return log
+
+    (line,), stalled = run_ranks(body)
+    assert "script or its framework, which rank 1 has not reached" in line and not stalled
+
+
+def test_the_callback_feeds_tensorboard_and_names_a_slow_loader(tmp_path):
+    def body(rank, world):
+        pose_as_torchrun(rank, world)
+        os.environ["TENSORBOARD_LOGGING_DIR"] = str(tmp_path)
+        options = {"max_steps": 12, "logging_steps": 4, "report_to": "tensorboard"}
+        trainer, log = default_trainer(tmp_path, lambda _: 0.1 * rank, **options), listen_to_log()
+        trainer.add_callback(FlexDDPCallback(trainer))
+        with flexreduce.patch():
+            trainer.train()
+        if rank == 0:
+            trainer.log({"alone": 1})
+        return log, trainer.state.log_history[2]["flexreduce/slowest_rank"]
+
+    ((text,), slowest), other = run_ranks(body)
+    assert "rank 1 on" in text and "before forward" in text and other == ([], 1) and slowest == 1
+    scalars = logged_scalars(tmp_path)
+    assert list(scalars["train/flexreduce/waiting_share"]) == [4, 8, 12]
+    assert scalars["train/flexreduce/slowest_rank"][12] == 1
+    assert scalars["train/flexreduce/skipped_megabytes"][12] > 0
+
+
+def test_the_callback_says_so_if_flexreduce_is_off(tmp_path):
+    def body(rank, world):
+        pose_as_torchrun(rank, world)
+        trainer = default_trainer(tmp_path, lambda _: 0, max_steps=2, logging_steps=1)
+        trainer.add_callback(FlexDDPCallback(trainer))
+        log = listen_to_log()
+        trainer.train()
+        return log
+
+    (text,), _ = run_ranks(body)
+    assert "was not on" in text and "flexreduce.patch()" in text
 
 
 @pytest.mark.parametrize("arms_late", [False, True])

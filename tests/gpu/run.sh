@@ -38,7 +38,8 @@ tests core 270 tests/gpu/test_{kernels,stream_order,exactness}.py -k 'not gloo' 
 stage benchmark 360 "$python" -m benchmarks.gpu "$results/benchmark.json"
 tests features 435 tests/gpu/test_{faults,features}.py -k 'not gloo' "$@"
 tests gloo 470 tests/gpu -k gloo "$@"
-tests sharded 560 tests/gpu/test_sharded.py "$@"  # They skip before torch 2.13.
+tests sharded 540 tests/gpu/test_sharded.py "$@"  # They skip before torch 2.13.
+tests diagnosis 580 tests/gpu/test_diagnosis.py "$@"
 
 grep '^CUDA' "$results/build.log" >>"$results/summary.txt"  # With no devices, all was simulated.
 cat "$results/summary.txt"

@@ -25,6 +25,7 @@ constexpr int kPoolStream = kStreamsPerDevice - 2;
 inline thread_local c10::DeviceIndex current_device = 0;
 inline thread_local std::array<c10::StreamId, kDevices> current_streams{};
 inline thread_local int operator_depth = 0;
+inline std::atomic<int64_t> event_reads = 0;
 
 inline c10::Device resolved(c10::Device device) {
   return {kType, device.has_index() ? device.index() : current_device};
@@ -76,6 +77,13 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   }
   void destroyEvent(void* event, c10::DeviceIndex) const noexcept override {
     delete static_cast<Clock*>(event);
+  }
+  bool queryEvent(void* event) const override {
+    ++event_reads;
+    return static_cast<Clock*>(event)->back() <= now();
+  }
+  double elapsedTime(void* from, void* to, c10::DeviceIndex) const override {
+    return (static_cast<Clock*>(to)->back() - static_cast<Clock*>(from)->back()) / 1e6;
   }
   void synchronizeStream(const c10::Stream& stream) const override {
     timeline.block_host(timeline.record(lane(stream)));

@@ -16,6 +16,8 @@ using WorkPtr = c10::intrusive_ptr<c10d::Work>;
 // The simulation computes a collective when it is issued. One that no peer will match must instead
 // stay in flight without blocking the host, and the test says when that begins.
 std::atomic<bool> are_peers_absent{false};
+// If it is set, a collective starts when the last rank's stream reaches it, and takes this long.
+std::optional<int64_t> collective_nanoseconds;
 
 // It holds its tensors until it is waited for, and a wait blocks a stream and not the host.
 struct Work final : c10d::Work {
@@ -124,6 +126,13 @@ class Backend final : public c10d::Backend {
     } else {
       collective(plain)->wait();
     }
+    if (collective_nanoseconds) {
+      Clock end = timeline.record(lane(own));
+      Tensors start{at::from_blob(&end.back(), {1}, at::TensorOptions(at::kLong))};
+      gloo_->allreduce(start, {c10d::ReduceOp::MAX})->wait();
+      end.back() += *collective_nanoseconds;
+      timeline.wait(lane(own), end);
+    }
     return c10::make_intrusive<Work>(tensors, device);
   }
 
@@ -153,6 +162,11 @@ PYBIND11_MODULE(sim_device, module) {
   module.def("expect_no_peers", [] { are_peers_absent = true; });
   module.def("inspect",
              [](const at::Tensor& tensor) { return touch(tensor, Timeline::kInspect).clone(); });
+  module.def("spend", [](double seconds) {
+    timeline.spend(lane(current_stream(kType)), static_cast<int64_t>(1e9 * seconds));
+  });
+  module.def("time_collectives", [](double seconds) { collective_nanoseconds = 1e9 * seconds; });
+  module.def("event_reads", [] { return event_reads.load(); });
   module.def("races", [] { return timeline.races(); });
   module.def("host_waits", [] { return timeline.host_waits(); });
 }

@@ -3,15 +3,20 @@
 // Work runs at once on the host, so values are always right. What is checked is whether the events
 // that were recorded would have ordered it on a real device. Each stream has a vector clock: how
 // far it is known to be behind no stream. Memory follows the rules of CUDA's caching allocator.
+//
+// Work takes no time, unless a test makes a stream `spend` some. A clock's last entry is the time
+// at which its work is done, so waits pass that on as they do the rest.
 #pragma once
 
 #include <algorithm>
 #include <array>
+#include <chrono>
 #include <cstdlib>
 #include <map>
 #include <mutex>
 #include <set>
 #include <string>
+#include <thread>
 #include <utility>
 #include <vector>
 
@@ -19,7 +24,9 @@ namespace sim {
 
 constexpr int kDevices = 2;
 constexpr int kStreamsPerDevice = 16;
-using Clock = std::array<int64_t, kDevices * kStreamsPerDevice>;
+using Clock = std::array<int64_t, kDevices * kStreamsPerDevice + 1>;
+
+inline int64_t now() { return std::chrono::steady_clock::now().time_since_epoch().count(); }
 
 inline void advance(Clock& clock, const Clock& other) {
   for (size_t at = 0; at < clock.size(); ++at) clock[at] = std::max(clock[at], other[at]);
@@ -35,7 +42,14 @@ class Timeline {
 
   Clock record(int stream) {
     const std::lock_guard lock(mutex_);
+    clocks_[stream].back() = std::max(clocks_[stream].back(), now());
     return clocks_[stream];
+  }
+
+  void spend(int stream, int64_t nanoseconds) {
+    Clock later = record(stream);
+    later.back() += nanoseconds;
+    wait(stream, later);
   }
 
   void wait(int stream, const Clock& event) {
@@ -45,6 +59,7 @@ class Timeline {
 
   // The host waits, so all that it enqueues later comes after.
   void block_host(const Clock& event) {
+    std::this_thread::sleep_for(std::chrono::nanoseconds(event.back() - now()));
     const std::lock_guard lock(mutex_);
     for (Clock& clock : clocks_) advance(clock, event);
     ++host_waits_;

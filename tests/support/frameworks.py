@@ -36,3 +36,23 @@ def clean_copy(module):
     twin = copy.deepcopy(module)
     twin.zero_grad()
     return twin
+
+
+def logged_scalars(folder):
+    """What TensorBoard would show, by tag and then by step."""
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    (log,) = folder.rglob("events.out.*")
+    events = EventAccumulator(str(log)).Reload()
+    tags = events.Tags()["scalars"]
+    return {tag: {each.step: each.value for each in events.Scalars(tag)} for tag in tags}
+
+
+def tiny_gpt2():
+    """Random weights and a byte vocabulary, so that nothing is downloaded."""
+    from tokenizers.pre_tokenizers import ByteLevel
+    from transformers import GPT2Config, GPT2LMHeadModel, GPT2Tokenizer
+
+    vocabulary = {symbol: at for at, symbol in enumerate(sorted(ByteLevel.alphabet()))}
+    config = GPT2Config(vocab_size=260, n_embd=16, n_layer=4, n_head=2)
+    return GPT2Tokenizer(vocabulary, merges=[]), GPT2LMHeadModel(config)

@@ -1,6 +1,7 @@
 """Run programs the way users do, in fresh processes that end by themselves."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -37,6 +38,19 @@ def run(*command, env=None, cwd=None, succeeds=True, deadline=280):
         raise
     assert succeeds in (None, process.returncode == 0), output
     return output
+
+
+def recipe(start):
+    """The one shell command in the manual that begins so."""
+    text = "".join(page.read_text() for page in ROOT.glob("docs/*.md")).replace("\\\n", "")
+    (command,) = re.findall(rf"^{re.escape(start)}.*", text, re.MULTILINE)
+    return command
+
+
+def shell(command, env=None, **how):
+    """As in an activated environment."""
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    return run("bash", "-c", command, env={"PATH": path, **(env or {})}, **how)
 
 
 def torchrun_command(python=sys.executable, ranks=2):

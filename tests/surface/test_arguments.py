@@ -43,12 +43,13 @@ def test_the_public_names():
         name: name
         for name in [
             *("FlexDDP", "fully_shard", "patch", "Stats", "RoundStats"),
+            *("Diagnosis", "RankTimes", "ModuleUsage"),
             *("SyncError", "PeerBackwardError", "RankLostError"),
         ]
     }
     added = {name for name in set(dir(FlexDDP)) - set(dir(DistributedDataParallel))}
     assert {name for name in added if not name.startswith("_")} == {
-        *("sync_gradients", "check_replicas", "stats", "report"),
+        *("sync_gradients", "check_replicas", "stats", "report", "report_rows", "diagnose"),
         "require_backward_grad_sync",  # An attribute of DDP's instances.
     }
 

@@ -44,6 +44,7 @@ class Connection:
         self.name: str | None = None  # Once it is open. It is the same on every rank.
         self.origins = itertools.count(1)  # Numbers the calls of FlexDDP's constructor.
         self.unconnected: weakref.WeakSet[Any] = weakref.WeakSet()  # Reducers.
+        self.still_waiting_at = 0.0  # When a long wait of flexreduce's own was last seen.
         self._is_one_host = False
         self._has_sockets = False
 

@@ -1,37 +1,34 @@
-"""Lightning's two DDP strategies, on FlexDDP.
+"""Lightning's DDP strategies on FlexDDP, and a callback that logs where a step's time goes.
 
-Both take the arguments of the strategy that they extend, and pass the rest on to FlexDDP.
+Importing this registers the strategies "flexddp" and "flexddp_spawn" with Trainer and Fabric, in
+`lightning` and in `pytorch_lightning`. The classes take the arguments of the strategy that they
+extend, and pass the rest on to FlexDDP. They are for `lightning`, unless only the other package is
+installed: `flexreduce.integrations.pytorch_lightning` always has those for that.
 """
 
-from torch import nn
-from torch.nn.parallel import DistributedDataParallel
+from contextlib import suppress
+from importlib import import_module
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
 
-from flexreduce.integrations.patching import patch
+__all__ = ["FlexDDPCallback", "FlexDDPFabricStrategy", "FlexDDPStrategy"]
 
-try:
-    from lightning.fabric.strategies import DDPStrategy as FabricDDPStrategy
-    from lightning.pytorch.strategies import DDPStrategy
-except ModuleNotFoundError as error:
+if TYPE_CHECKING or find_spec("lightning"):
+    from flexreduce.integrations._lightning.unified import (
+        FlexDDPCallback,
+        FlexDDPFabricStrategy,
+        FlexDDPStrategy,
+    )
+
+    with suppress(ImportError):
+        import_module("flexreduce.integrations.pytorch_lightning")
+elif find_spec("pytorch_lightning"):
+    from flexreduce.integrations.pytorch_lightning import (
+        FlexDDPCallback,
+        FlexDDPFabricStrategy,
+        FlexDDPStrategy,
+    )
+else:
     raise ModuleNotFoundError(
-        "flexreduce.integrations.lightning needs Lightning: pip install 'flexreduce[lightning]'. "
-        "With the older pytorch_lightning package, put flexreduce.patch() around Trainer.fit().",
-        name=error.name,
-    ) from error
-
-__all__ = ["FlexDDPFabricStrategy", "FlexDDPStrategy"]
-
-
-class FlexDDPStrategy(DDPStrategy):
-    """For ``lightning.Trainer(strategy=FlexDDPStrategy())``."""
-
-    def _setup_model(self, model: nn.Module) -> DistributedDataParallel:
-        with patch():
-            return super()._setup_model(model)
-
-
-class FlexDDPFabricStrategy(FabricDDPStrategy):
-    """For ``lightning.Fabric(strategy=FlexDDPFabricStrategy())``."""
-
-    def setup_module(self, module: nn.Module) -> DistributedDataParallel:
-        with patch():
-            return super().setup_module(module)
+        "flexreduce.integrations.lightning needs Lightning: pip install lightning", name="lightning"
+    )

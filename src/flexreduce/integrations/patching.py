@@ -5,15 +5,17 @@ names that were bound at import, and ``isinstance`` checks hold during and after
 """
 
 import functools
-import os
+import multiprocessing
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, ClassVar
 
+import torch
 import torch.distributed as dist
 from torch.nn.parallel.distributed import DistributedDataParallel
 
+from flexreduce._cluster import launched_place
 from flexreduce.integrations.sharding_patch import ShardingPatch
 
 
@@ -41,17 +43,20 @@ def group_size() -> int:
 
 
 def launched_size() -> int:
-    """The ranks that torchrun started: known before a group exists and after it is gone."""
-    size = os.environ.get("WORLD_SIZE", "")
-    return int(size) if size.isdigit() else 1
+    place = launched_place()
+    return place.world_size if place else 1
 
 
 class ConstructorPatch:
     """Takes over DDP's constructor from its creation until ``undo``."""
 
-    def __init__(self, **options: Any) -> None:
-        self.has_wrapped = False
+    # Those of the innermost patch, which include those of the patches around it.
+    current_options: ClassVar[dict[str, Any]] = {}
+
+    def __init__(self, options: dict[str, Any], on_wrap: Callable[[Any], None]) -> None:
         self._replaced = replaced = DistributedDataParallel.__init__
+        self._outer_options = ConstructorPatch.current_options
+        ConstructorPatch.current_options = options = {**self._outer_options, **options}
 
         @functools.wraps(replaced)
         def construct(wrapper: Any, *args: Any, **kwargs: Any) -> None:
@@ -59,7 +64,7 @@ class ConstructorPatch:
 
             if isinstance(wrapper, FlexDDP):  # Its own constructor, calling its base's.
                 replaced(wrapper, *args, **kwargs)
-                self.has_wrapped = True
+                on_wrap(wrapper)
             else:
                 wrapper.__class__ = _flexible_class(wrapper.__class__)
                 FlexDDP.__init__(wrapper, *args, **{**options, **kwargs})
@@ -68,26 +73,68 @@ class ConstructorPatch:
 
     def undo(self) -> None:
         DistributedDataParallel.__init__ = self._replaced  # type: ignore[method-assign]
+        ConstructorPatch.current_options = self._outer_options
 
 
-@contextmanager
-def patch(**options: Any) -> Iterator[None]:
-    """Within the block, every new DistributedDataParallel, in any thread, is a FlexDDP.
+class _PatchForChildren:
+    """Patches each process that `multiprocessing` spawns, for as long as that lives.
 
-    A module that torch's ``fully_shard`` shards in it is as if ``flexreduce.fully_shard`` had.
-
-    Put it around the call that wraps the model, such as ``Trainer.train()`` or
-    ``Accelerator.prepare()``. ``options`` are keyword arguments for FlexDDP. The wrappers stay
-    FlexDDP after the block. In a distributed run, a block that wrapped nothing warns.
+    A new Process copies its parent's `_config`, and is unpickled in the child before its target
+    runs. A variable would also reach scripts that Lightning runs again, and would patch those
+    outside their own blocks. A forked child needs nothing, since it has the parent's classes.
     """
-    constructor, sharding = ConstructorPatch(**options), ShardingPatch()
-    try:
-        yield
-    finally:
-        constructor.undo()
-        sharding.undo()
-    was_used = constructor.has_wrapped or sharding.has_seen_fsdp
-    if not was_used and max(group_size(), launched_size()) > 1:
+
+    _KEY = "flexreduce_patch"
+
+    def __init__(self, options: dict[str, Any]) -> None:
+        self._options = options
+        self._config = multiprocessing.current_process()._config  # type: ignore[attr-defined]
+        self._outer = self._config.get(self._KEY)
+        self._config[self._KEY] = self
+
+    def undo(self) -> None:
+        self._config[self._KEY] = self._outer
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_options": self._options}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        ConstructorPatch(self._options, on_wrap=lambda wrapper: None)
+        ShardingPatch(on_shard=lambda is_ours: None)
+
+
+class _UseWatch:
+    """Finds out whether a block should have wrapped a model, and did not.
+
+    It need not if the process has one already, as in a second `Trainer.train()`, or if it only
+    evaluates, for which frameworks wrap nothing.
+    """
+
+    def __init__(self) -> None:
+        from flexreduce import _engine
+
+        self._is_excused = _engine.is_installed()
+        self._hook = None
+        if not self._is_excused:
+            note = torch.compiler.disable(self._note_first_forward)
+            self._hook = torch.nn.modules.module.register_module_forward_pre_hook(note)
+
+    def _note_first_forward(self, *unused: Any) -> None:
+        self._is_excused = not torch.is_grad_enabled()
+        self.stop()
+
+    def note_use(self, *unused: Any) -> None:
+        self._is_excused = True
+        self.stop()
+
+    def stop(self) -> None:
+        if self._hook:
+            self._hook.remove()
+
+    def warn_if_unused(self) -> None:
+        if self._is_excused or max(group_size(), launched_size()) == 1:
+            return
         warnings.warn(
             "flexreduce.patch() wrapped nothing: no DistributedDataParallel was built inside the "
             "block, and no module was sharded, so it did not turn flexreduce on. Put the block "
@@ -95,5 +142,26 @@ def patch(**options: Any) -> Iterator[None]:
             "DeepSpeed does not use DDP, and on CPUs neither does Trainer without use_cpu=True, "
             "nor Accelerator without cpu=True.",
             RuntimeWarning,
-            stacklevel=3,
+            stacklevel=4,
         )
+
+
+@contextmanager
+def patch(**options: Any) -> Iterator[None]:
+    """Within the block, every new DistributedDataParallel, in any thread, is a FlexDDP.
+
+    A module that torch's ``fully_shard`` shards in it is as if ``flexreduce.fully_shard`` had.
+    Ranks that the block spawns, as Lightning's ``ddp_spawn`` does, are patched too.
+
+    Put it around the call that wraps the model, such as ``Trainer.train()`` or
+    ``Accelerator.prepare()``. ``options`` are keyword arguments for FlexDDP. The wrappers stay
+    FlexDDP after the block. In a distributed run, a block that did not turn flexreduce on warns.
+    """
+    watch = _UseWatch()
+    with ExitStack() as undoing:
+        undoing.callback(watch.stop)
+        undoing.callback(ConstructorPatch(options, watch.note_use).undo)
+        undoing.callback(ShardingPatch(watch.note_use).undo)
+        undoing.callback(_PatchForChildren(ConstructorPatch.current_options).undo)
+        yield
+    watch.warn_if_unused()

@@ -7,6 +7,7 @@ alone, and replaces a helper that it calls once for each module that it shards.
 import functools
 import importlib
 import warnings
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
@@ -26,11 +27,12 @@ def _warn_once(message: str) -> None:
 class ShardingPatch:
     """Lasts from its creation until ``undo``. What was sharded meanwhile stays ours."""
 
-    def __init__(self) -> None:
+    def __init__(self, on_shard: Callable[[bool], None]) -> None:
+        """`on_shard` is called after either FSDP has sharded a module, with whether it is ours."""
         # This is imported here because DDP's patch is made while torch is still being imported.
         from torch.distributed.fsdp import FullyShardedDataParallel
 
-        self.has_seen_fsdp = False
+        self._on_shard = on_shard
         self._undoing = ExitStack()
         self._replace(FullyShardedDataParallel, "__init__", self._construct_old_fsdp)
         fsdp2 = importlib.import_module("torch.distributed.fsdp._fully_shard._fully_shard")
@@ -42,31 +44,32 @@ class ShardingPatch:
             return
 
         @functools.wraps(original)
-        def call(*args: Any, **kwargs: Any) -> Any:
-            self.has_seen_fsdp = True
-            return replacement(original, *args, **kwargs)
+        def call(*args: Any, **kwargs: Any) -> None:
+            self._on_shard(replacement(original, *args, **kwargs))
 
         setattr(owner, name, call)
         self._undoing.callback(setattr, owner, name, original)
 
     @staticmethod
-    def _construct_old_fsdp(original: Any, *args: Any, **kwargs: Any) -> None:
+    def _construct_old_fsdp(original: Any, *args: Any, **kwargs: Any) -> bool:
         _warn_once(_OLD_FSDP_ADVICE)
         original(*args, **kwargs)
+        return False
 
     @staticmethod
-    def _take_over(original: Any, *args: Any, **kwargs: Any) -> None:
+    def _take_over(original: Any, *args: Any, **kwargs: Any) -> bool:
         from flexreduce.sharded._support import reason_to_refuse
 
         original(*args, **kwargs)
         if reason := reason_to_refuse():
             # An error would break a script that uses the patch for DDP, and FSDP2 beside it.
             _warn_once(f"{reason}. Until then, this model trains on torch's own FSDP2.")
-            return
+            return False
         from flexreduce.sharded._state import take_over
 
         state, _, _, mesh_info = args[:4]
         take_over(state, mesh_info.mesh)
+        return True
 
     def undo(self) -> None:
         self._undoing.close()

@@ -53,7 +53,7 @@ class MeshChannel:
     """
 
     def __init__(self, mesh: DeviceMesh, home: torch.device) -> None:
-        self.ranks = ranks_of(mesh)
+        self.ranks, self.home = ranks_of(mesh), home
         self.waiting = Waiting()
         self.breakdown: str | None = None
         groups = mesh.get_all_groups()

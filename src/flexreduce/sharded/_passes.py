@@ -9,12 +9,18 @@ import torch
 import torch.distributed as dist
 from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
 
+from flexreduce import _engine
+from flexreduce._build import load
 from flexreduce._connect.peers import global_ranks
-from flexreduce.errors import PeerBackwardError
+from flexreduce._diagnose import diagnose
+from flexreduce._diagnose.advice import SHARDED_REMEDIES
+from flexreduce.diagnosis import Diagnosis
+from flexreduce.errors import PeerBackwardError, SyncError
 from flexreduce.sharded import _models
 from flexreduce.sharded._channel import MeshChannel
 from flexreduce.sharded._requests import Need, Phase, Request
 from flexreduce.sharded._server import Server
+from flexreduce.sharded._timing import Blocked
 from flexreduce.sharded._unit import Unit
 
 if TYPE_CHECKING:
@@ -36,6 +42,7 @@ class Passes:
 
     def __init__(self, channel: MeshChannel) -> None:
         self.server = Server(channel, self._add_model)
+        self.timer = load().StepTimer(channel.home)
         self._models: weakref.WeakValueDictionary[str, State] = weakref.WeakValueDictionary()
         self._forward_owner: State | None = None  # The outermost module that is running.
         self._awaiting_backward: weakref.WeakSet[State] = weakref.WeakSet()
@@ -81,6 +88,7 @@ class Passes:
             self._awaiting_backward.add(state.root)
         if self._forward_owner is None:
             self._forward_owner = state
+            self.timer.begin_forward(_engine.is_capturing(self.server.channel.home))
             self.server.begin_pass(Phase.FORWARD, state.root.key)
 
     def is_forward_of(self, state: "State") -> bool:
@@ -92,8 +100,11 @@ class Passes:
             self.server.meet(Request(Phase.FORWARD, Need.END))
         finally:
             self.leave_forward()
+        if torch.is_grad_enabled():
+            return
+        self.timer.enter(load().StepPhase.BEFORE_FORWARD)
         # FSDP2 drops an unused prefetch after backward. With none, it could outlive the weights.
-        for unit in state.units if not torch.is_grad_enabled() else ():
+        for unit in state.units:
             if unit.is_sharded and unit.has_gathered_copy:
                 unit.drop_gathered_copy()
 
@@ -169,6 +180,17 @@ class Passes:
             if not all(unit.number in request.gathered for request in requests):
                 unit.drop_gathered_copy()
 
+    def diagnose(self) -> Diagnosis:
+        rank, channel = dist.get_rank(), self.server.channel
+        if self.engine_call or self._forward_owner:
+            raise SyncError(
+                f"diagnose() was called during a forward or backward on rank {rank}: call it "
+                "between steps"
+            )
+        self.server.leave_pass()
+        self._meet_outside_pass("diagnose()")  # A peer may still need this rank's shards.
+        return diagnose(rank, self.timer, SHARDED_REMEDIES, channel.exchange)
+
     # What the user does to parameters.
 
     def before_optimizer_step(self, stepped: set[torch.Tensor]) -> None:
@@ -208,6 +230,7 @@ class Passes:
     def sync_gradients(self, root: "State") -> None:
         if root.reduces_gradients:
             self._forward_owner, self._reached[root.key] = None, root
+            self.timer.enter(load().StepPhase.BACKWARD)
             self.server.begin_pass(Phase.BACKWARD)
             self.end_engine_call(has_raised=False)
 
@@ -255,13 +278,23 @@ class Passes:
         keys = {unit.state.root.key for unit in self.server.end_reducing(requests)}
         keys.update(key for request in requests for key in request.models)
         failures = [request.subject for request in requests if request.subject]
-        for root in [root for key, root in self._models.items() if key in keys]:
-            for unit in root.units if failures else ():
-                unit.drop_unreduced_gradients()
-            root.end_backward()
-            self._awaiting_backward.discard(root)
-        if failures and not has_raised:
+        roots = [root for key, root in self._models.items() if key in keys]
+        with Blocked():  # On a GPU this is where backward waits for the last reduce.
+            for root in roots:
+                for unit in root.units if failures else ():
+                    unit.drop_unreduced_gradients()
+                root.end_backward()
+                self._awaiting_backward.discard(root)
+        if not failures:
+            self._end_step([unit for root in roots for unit in root.units])
+        elif not has_raised:
             raise PeerBackwardError(
                 f"backward raised on {failures[0]}, so this step's gradients are incomplete. Call "
                 "zero_grad() on every rank, then repeat or skip the step"
             )
+
+    def _end_step(self, units: list[Unit]) -> None:
+        reduced = self.server.runner.reduced
+        sent = sum(unit.gradient_bytes(reduced.get(unit.number, 0)) for unit in units)
+        skipped = sum(unit.gradient_bytes(~reduced.get(unit.number, 0)) for unit in units)
+        self.timer.end_step(self.server.channel.waiting.round - 1, sent, skipped)

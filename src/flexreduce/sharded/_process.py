@@ -51,24 +51,29 @@ def _end_engine_call(call: EngineCall, losses: Sequence[Any], has_raised: bool) 
             passes.end_engine_call(has_raised)
         except SyncError as error:
             errors.append(error)
+        if call is EngineCall.BACKWARD:
+            passes.timer.enter(load().StepPhase.BEFORE_FORWARD)
     if errors:
         raise errors[0]
 
 
-def _kind_of_call(args: Sequence[Any], kwargs: dict[str, Any]) -> EngineCall:
+def _begin_engine_call(args: Sequence[Any], kwargs: dict[str, Any]) -> EngineCall:
     inputs = args[_INPUTS_POSITION] if len(args) > _INPUTS_POSITION else ()
     is_for_data = inputs and all(type(each) is Tensor for each in inputs)
-    is_backward = kwargs.get("accumulate_grad") and not is_for_data
-    return EngineCall.BACKWARD if is_backward else EngineCall.AUTOGRAD_GRAD
+    if not kwargs.get("accumulate_grad") or is_for_data:
+        return EngineCall.AUTOGRAD_GRAD
+    for passes in Passes.all():
+        passes.timer.enter(load().StepPhase.BACKWARD)
+    return EngineCall.BACKWARD
 
 
 def _around_engine(run_backward: Callable[..., Any]) -> Any:
-    kind_of_call, end = map(torch.compiler.disable, (_kind_of_call, _end_engine_call))
+    begin, end = map(torch.compiler.disable, (_begin_engine_call, _end_engine_call))
 
     def run(*args: Any, **kwargs: Any) -> Any:
         if Passes.engine_call:
             return run_backward(*args, **kwargs)
-        Passes.engine_call = call = kind_of_call(args, kwargs)
+        Passes.engine_call = call = begin(args, kwargs)
         has_raised = True
         try:
             result = run_backward(*args, **kwargs)

@@ -11,6 +11,7 @@ from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
 from flexreduce.sharded._channel import MeshChannel
 from flexreduce.sharded._plans import Plans
 from flexreduce.sharded._requests import Gather, Operation, Reduce
+from flexreduce.sharded._timing import Blocked
 from flexreduce.sharded._unit import Unit
 
 
@@ -23,6 +24,7 @@ class Runner:
         # The gathers that this rank has a use for, with FSDP2's arguments for each.
         self.wanted: dict[Unit, tuple[bool, TrainingState]] = {}
         self.has_left_plan = False
+        self.reduced: dict[int, int] = {}  # By unit number: the gradients that have travelled.
         # By unit number: the gradients that this rank had, of those that this pass has reduced.
         self.contributed: dict[int, int] = {}
         self._channel = channel
@@ -36,7 +38,8 @@ class Runner:
         """Peers are about to issue the same collectives, so an error here is theirs too."""
         outer, Runner.busy_channel = Runner.busy_channel, self._channel
         try:
-            yield
+            with Blocked():
+                yield
         except BaseException as error:
             self._plan.clear()
             self._channel.break_down(error)
@@ -49,6 +52,7 @@ class Runner:
         if isinstance(operation, Reduce):
             mine = unit.held_gradients() & operation.present
             self.contributed[unit.number] = self.contributed.get(unit.number, 0) | mine
+            self.reduced[unit.number] = self.reduced.get(unit.number, 0) | operation.present
             if operation.present:
                 unit.reduce(operation.present)
             return
@@ -70,7 +74,7 @@ class Runner:
             if event is not None:
                 context.device_handle.current_stream().wait_event(event)
         self.has_left_plan = False
-        for each in (self.wanted, self.contributed, self._made_by_plan, self._given):
+        for each in (self.wanted, self.reduced, self.contributed, self._made_by_plan, self._given):
             each.clear()
 
     @property

@@ -11,6 +11,7 @@ from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
 from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
 
 from flexreduce._build import load
+from flexreduce.diagnosis import Diagnosis
 from flexreduce.errors import SyncError
 from flexreduce.sharded import _models, _process
 from flexreduce.sharded._passes import Passes
@@ -70,6 +71,11 @@ class State(FSDPState):
         off, it does nothing.
         """
         self._connected_passes().sync_gradients(self.root)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def diagnose(self) -> Diagnosis:
+        """As `FlexDDP.diagnose`. Every rank of the model's mesh must call it, between steps."""
+        return self._connected_passes().diagnose()
 
     # Forward. FSDP2's own hooks are bound already, so these override methods that they call.
 
@@ -168,5 +174,6 @@ def take_over(native: FSDPState, mesh: DeviceMesh) -> None:
     state = _convert(native)
     state.key, state.mesh = _models.register(state, mesh), mesh
     for module in state._modules:
-        if not hasattr(type(module), "sync_gradients"):
-            vars(module).setdefault("sync_gradients", state.sync_gradients)
+        for name in ("sync_gradients", "diagnose"):
+            if not hasattr(type(module), name) and name not in module._modules:
+                vars(module).setdefault(name, getattr(state, name))

@@ -23,6 +23,7 @@ from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
 from torch.distributed.tensor import DTensor
 
 from flexreduce.sharded._gloo import AllToAllReduceScatter
+from flexreduce.sharded._timing import Blocked
 
 if TYPE_CHECKING:
     from flexreduce.sharded._passes import Passes
@@ -138,8 +139,9 @@ class Unit(FSDPParamGroup):
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def wait_for_unshard(self) -> None:
-        self._passes.server.wait_for_gather(self)
-        super().wait_for_unshard()
+        with Blocked():
+            self._passes.server.wait_for_gather(self)
+            super().wait_for_unshard()
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def post_backward(self, *unused: Any) -> None:
@@ -238,6 +240,14 @@ class Unit(FSDPParamGroup):
                 p.sharded_param.requires_grad << at for at, p in enumerate(self.fsdp_params)
             )
         return held
+
+    def gradient_bytes(self, bits: int) -> int:
+        """The size of these parameters' whole gradients, as they are reduced."""
+        trainable = (p for p in self._parameters_in(bits) if p.sharded_param.requires_grad)
+        dtype = self.mp_policy.reduce_dtype or self.mp_policy.param_dtype
+        return sum(
+            p._orig_size.numel() * (dtype or p.sharded_param.dtype).itemsize for p in trainable
+        )
 
     def finish_tensor_parallel_sums(self) -> None:
         """FSDP2 would do this inside the reduce, where no check would see that a rank had not."""

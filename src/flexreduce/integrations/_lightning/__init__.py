@@ -1,0 +1,66 @@
+"""What the integrations with `lightning` and with `pytorch_lightning` share.
+
+The two packages hold separate copies of the same classes, and neither accepts the other's.
+"""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from flexreduce import _options
+from flexreduce.integrations import _figures
+from flexreduce.integrations.patching import patch
+
+
+class Strategy:
+    """Goes before a DDPStrategy among a class's bases."""
+
+    # Lightning's command line reads this signature, to know what a YAML file may set.
+    def __init__(
+        self,
+        *args: Any,
+        reduce_dtype: str | torch.dtype | None = None,
+        stall_seconds: float | None = None,
+        unused_rounds: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        _options.read_options({}, reduce_dtype, stall_seconds, unused_rounds)  # To raise early.
+        self._flex_options = _options.given(
+            reduce_dtype=reduce_dtype, stall_seconds=stall_seconds, unused_rounds=unused_rounds
+        )
+        super().__init__(*args, **kwargs)
+
+
+class TrainerStrategy(Strategy):
+    def _setup_model(self, model: nn.Module) -> Any:
+        with patch(**self._flex_options):
+            return super()._setup_model(model)  # type: ignore[misc]
+
+
+class FabricStrategy(Strategy):
+    def setup_module(self, module: nn.Module) -> Any:
+        with patch(**self._flex_options):
+            return super().setup_module(module)  # type: ignore[misc]
+
+
+def register(registry: Any, strategy: type) -> None:
+    for name, start_method in (("flexddp", "popen"), ("flexddp_spawn", "spawn")):
+        description = f"DDP on flexreduce, with the start method {start_method!r}"
+        registry.register(name, strategy, description, override=True, start_method=start_method)
+
+
+class Callback:
+    """Goes before Lightning's Callback among a class's bases."""
+
+    def on_train_batch_end(self, trainer: Any, *unused: Any, **ignored: Any) -> None:
+        # All ranks must take part, so this counts batches, which they share, and not loggers.
+        period = trainer.log_every_n_steps * trainer.accumulate_grad_batches
+        if period == 0 or (trainer.fit_loop.total_batch_idx + 1) % period != 0:
+            return
+        if figures := _figures.figures(trainer.model):
+            for logger in trainer.loggers:  # They write on rank 0 only.
+                logger.log_metrics(figures, step=max(0, trainer.global_step - 1))
+
+    def on_train_end(self, trainer: Any, *unused: Any) -> None:
+        _figures.log_diagnosis(trainer.model, 'pass strategy="flexddp" to the Trainer')
