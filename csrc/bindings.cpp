@@ -155,6 +155,7 @@ void bind_timer(py::module_& module) {
       .def("recent_steps", &StepTimer::recent_steps)
       .def_static("begin_blocked", &StepTimer::begin_blocked)
       .def_static("end_blocked", &StepTimer::end_blocked)
+      .def_static("steps_ended", &StepTimer::steps_ended)
       .def_static("is_blocked", &StepTimer::is_blocked);
 }
 

@@ -27,6 +27,7 @@ struct TimerList {
   std::mutex mutex;  // It guards the timers too. No other lock is taken while it is held.
   std::set<StepTimer*> timers;
   int blocked_scopes = 0;
+  int64_t steps_ended = 0;
 };
 
 thread_local bool trains_on_this_thread = false;
@@ -63,6 +64,11 @@ bool StepTimer::is_blocked() {
   return TimerList::get().blocked_scopes > 0;
 }
 
+int64_t StepTimer::steps_ended() {
+  const std::lock_guard lock(TimerList::get().mutex);
+  return TimerList::get().steps_ended;
+}
+
 bool StepTimer::is_training_thread() { return trains_on_this_thread; }
 
 void StepTimer::begin_forward(bool is_capturing) {
@@ -88,6 +94,7 @@ void StepTimer::enter(StepPhase phase) {
 
 void StepTimer::end_step(int64_t round, int64_t bytes_sent, int64_t bytes_skipped) {
   const std::lock_guard lock(TimerList::get().mutex);
+  ++TimerList::get().steps_ended;
   phase_ = StepPhase::kBeforeForward;
   mark(TimedStep{round, bytes_sent, bytes_skipped, {}, {}});
   const bool is_sampled = round <= static_cast<int64_t>(kStepsKept) || round % kSamplingPeriod == 0;

@@ -41,6 +41,7 @@ class StepTimer {
   static void begin_blocked();
   static void end_blocked();
   static bool is_blocked();
+  static int64_t steps_ended();  // By all timers together.
   // Whether this thread has made a timer or run a forward, which a background thread has not.
   static bool is_training_thread();
 

@@ -29,3 +29,8 @@ def launched_place() -> Place | None:
         if rank is not None and size is not None:
             return Place(rank, size, local_rank or 0, local_size)
     return None
+
+
+def launched_size() -> int:
+    place = launched_place()
+    return place.world_size if place else 1

@@ -5,7 +5,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from accelerate import Accelerator
-from transformers import Trainer, TrainerCallback, TrainingArguments
+from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainerCallback, TrainingArguments
 
 import flexreduce
 from flexreduce.integrations.transformers import FlexDDPCallback
@@ -96,20 +96,29 @@ def default_trainer(folder, delay, **arguments):
     arguments = TrainingArguments(
         folder, use_cpu=True, disable_tqdm=True, save_strategy="no", **arguments
     )
-    return Trainer(model_cases.esm(), arguments, collate, list(rows), list(rows[:16]))
+    # For this model the Trainer gathers a count of tokens from all ranks before each forward.
+    model = LlamaForCausalLM(LlamaConfig(**model_cases.ENCODER))
+    model.unused = torch.nn.Linear(8, 8)
+    return Trainer(model, arguments, collate, list(rows), list(rows[:16]))
 
 
-def test_evaluating_and_training_again_in_a_patch_warn_of_nothing(tmp_path):
+def test_a_patch_warns_only_if_the_trainer_trains_with_no_wrapper(tmp_path):
+    def warnings_of(call):
+        with our_warnings() as texts, flexreduce.patch():
+            call()
+        return len(texts)
+
     def body(rank, world):
         pose_as_torchrun(rank, world)
-        trainer = default_trainer(tmp_path, lambda _: 0, max_steps=2)
-        with our_warnings() as texts:
-            for call in (trainer.evaluate, trainer.train, trainer.train, trainer.evaluate):
-                with flexreduce.patch():
-                    call()
-        return texts, type(trainer.model_wrapped)
+        early = default_trainer(tmp_path, lambda _: 0, max_steps=2)
+        usual = default_trainer(tmp_path, lambda _: 0, max_steps=2, eval_on_start=True)
+        calls = [early.evaluate, usual.train, usual.train, usual.evaluate]
+        assert list(map(warnings_of, calls)) == [0] * 4
+        assert isinstance(usual.model_wrapped, flexreduce.FlexDDP)
+        # Accelerate 1.16 does not wrap a model that it has prepared for evaluation.
+        assert warnings_of(early.train) == (early.model_wrapped is early.model)
 
-    assert run_ranks(body) == [([], flexreduce.FlexDDP)] * 2
+    run_ranks(body)
 
 
 def test_a_rank_that_stalls_in_loading_data_is_named(tmp_path):

@@ -67,10 +67,12 @@ def test_a_recipe_gives_the_mean_gradient(names_for, tmp_path):
     (block,) = [block for block in BLOCKS if f"from {library} import" in block]
     exec(block.partition("\n\n")[0], {})  # The ranks are forked, so they need not import again.
 
+    names = names_for(tmp_path)
+
     def body(rank, world):
         pose_as_torchrun(rank, world)
         torch.set_default_dtype(torch.float32)
-        names, checked = names_for(tmp_path / str(rank)), []
+        checked = []
         names["arguments"] = {
             **{"output_dir": str(tmp_path), "use_cpu": True, "bf16": False, "save_strategy": "no"},
             **{"max_steps": 3, "per_device_train_batch_size": 4},

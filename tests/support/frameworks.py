@@ -42,8 +42,8 @@ def logged_scalars(folder):
     """What TensorBoard would show, by tag and then by step."""
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-    (log,) = folder.rglob("events.out.*")
-    events = EventAccumulator(str(log)).Reload()
+    (log_folder,) = {file.parent for file in folder.rglob("events.out.*")}
+    events = EventAccumulator(str(log_folder)).Reload()
     tags = events.Tags()["scalars"]
     return {tag: {each.step: each.value for each in events.Scalars(tag)} for tag in tags}
 

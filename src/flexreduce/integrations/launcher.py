@@ -13,6 +13,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
+from flexreduce._cluster import launched_size
+
 _STARTUP_FOLDER = Path(__file__).parent / "_startup"
 _LAUNCHED_PID = "_FLEXREDUCE_LAUNCHED_PID"
 _REDUCE_DTYPE = "_FLEXREDUCE_REDUCE_DTYPE"
@@ -125,7 +127,9 @@ def patch_sharding() -> None:
 
 def patch_ddp() -> None:
     """Patch DDP for good. ``_startup`` calls this as soon as torch has defined the class."""
-    from flexreduce.integrations.patching import ConstructorPatch, group_size, launched_size
+    import torch.distributed as dist
+
+    from flexreduce.integrations.patching import ConstructorPatch
 
     dtype = os.environ.get(_REDUCE_DTYPE)
     ConstructorPatch({"reduce_dtype": dtype} if dtype else {}, _confirm_wrapper)
@@ -134,7 +138,8 @@ def patch_ddp() -> None:
     def say_if_unused() -> None:
         # Data loaders and compile workers inherit WORLD_SIZE, but are no ranks.
         was_launched = os.environ.get(_LAUNCHED_PID) == str(os.getpid())
-        is_a_rank = group_size() > 1 or (was_launched and launched_size() > 1)
+        has_peers = dist.is_initialized() and dist.get_world_size() > 1
+        is_a_rank = has_peers or (was_launched and launched_size() > 1)
         has_crashed = hasattr(sys, "last_value")
         if is_a_rank and not _seen and not has_crashed:
             print(

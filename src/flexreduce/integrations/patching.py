@@ -6,16 +6,12 @@ names that were bound at import, and ``isinstance`` checks hold during and after
 
 import functools
 import multiprocessing
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, ClassVar
 
-import torch
-import torch.distributed as dist
 from torch.nn.parallel.distributed import DistributedDataParallel
 
-from flexreduce._cluster import launched_place
 from flexreduce.integrations.sharding_patch import ShardingPatch
 
 
@@ -36,15 +32,6 @@ def _flexible_class(native_class: type) -> Any:
 
 def _blank_wrapper(native_class: type) -> Any:
     return object.__new__(_flexible_class(native_class))
-
-
-def group_size() -> int:
-    return dist.get_world_size() if dist.is_initialized() else 1
-
-
-def launched_size() -> int:
-    place = launched_place()
-    return place.world_size if place else 1
 
 
 class ConstructorPatch:
@@ -104,48 +91,6 @@ class _PatchForChildren:
         ShardingPatch(on_shard=lambda is_ours: None)
 
 
-class _UseWatch:
-    """Finds out whether a block should have wrapped a model, and did not.
-
-    It need not if the process has one already, as in a second `Trainer.train()`, or if it only
-    evaluates, for which frameworks wrap nothing.
-    """
-
-    def __init__(self) -> None:
-        from flexreduce import _engine
-
-        self._is_excused = _engine.is_installed()
-        self._hook = None
-        if not self._is_excused:
-            note = torch.compiler.disable(self._note_first_forward)
-            self._hook = torch.nn.modules.module.register_module_forward_pre_hook(note)
-
-    def _note_first_forward(self, *unused: Any) -> None:
-        self._is_excused = not torch.is_grad_enabled()
-        self.stop()
-
-    def note_use(self, *unused: Any) -> None:
-        self._is_excused = True
-        self.stop()
-
-    def stop(self) -> None:
-        if self._hook:
-            self._hook.remove()
-
-    def warn_if_unused(self) -> None:
-        if self._is_excused or max(group_size(), launched_size()) == 1:
-            return
-        warnings.warn(
-            "flexreduce.patch() wrapped nothing: no DistributedDataParallel was built inside the "
-            "block, and no module was sharded, so it did not turn flexreduce on. Put the block "
-            "around the call that wraps the model (Trainer.train(), Accelerator.prepare()). "
-            "DeepSpeed does not use DDP, and on CPUs neither does Trainer without use_cpu=True, "
-            "nor Accelerator without cpu=True.",
-            RuntimeWarning,
-            stacklevel=4,
-        )
-
-
 @contextmanager
 def patch(**options: Any) -> Iterator[None]:
     """Within the block, every new DistributedDataParallel, in any thread, is a FlexDDP.
@@ -157,7 +102,10 @@ def patch(**options: Any) -> Iterator[None]:
     ``Accelerator.prepare()``. ``options`` are keyword arguments for FlexDDP. The wrappers stay
     FlexDDP after the block. In a distributed run, a block that did not turn flexreduce on warns.
     """
-    watch = _UseWatch()
+    # `flexreduce run` imports this module before torch is whole, and that one needs all of torch.
+    from flexreduce.integrations._use_watch import UseWatch
+
+    watch = UseWatch()
     with ExitStack() as undoing:
         undoing.callback(watch.stop)
         undoing.callback(ConstructorPatch(options, watch.note_use).undo)

@@ -1,0 +1,61 @@
+"""Notices a `flexreduce.patch()` block that should have turned flexreduce on, and did not."""
+
+import warnings
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.nn.modules.module import register_module_forward_pre_hook
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from flexreduce import _engine
+from flexreduce._build import load
+from flexreduce._cluster import launched_size
+
+_ADVICE = (
+    "flexreduce.patch() wrapped nothing: no DistributedDataParallel was built inside the block, "
+    "and no module was sharded, so it did not turn flexreduce on. Put the block around the call "
+    "that wraps the model (Trainer.train(), Accelerator.prepare()). DeepSpeed does not use DDP, "
+    "and on CPUs neither does Trainer without use_cpu=True, nor Accelerator without cpu=True. A "
+    "Trainer may also wrap nothing, and average no gradients, if evaluate() came before its first "
+    "train(): use eval_on_start=True."
+)
+
+
+class UseWatch:
+    """Frameworks wrap nothing to evaluate, or to train a model that they have wrapped before.
+
+    So until the process has a model of ours, a block is excused if its first forward has grad mode
+    off. From then on it is excused unless it steps an optimizer and runs no round.
+    """
+
+    def __init__(self) -> None:
+        self._is_excused = _engine.is_installed()
+        self._rounds_before = load().StepTimer.steps_ended() if self._is_excused else None
+        if self._is_excused:
+            self._hook = register_optimizer_step_pre_hook(self._note_optimizer_step)
+        else:
+            self._hook = register_module_forward_pre_hook(self._note_first_forward)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _note_first_forward(self, *unused: Any) -> None:
+        self._is_excused = not torch.is_grad_enabled()
+        self.stop()
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _note_optimizer_step(self, *unused: Any) -> None:
+        self._is_excused = load().StepTimer.steps_ended() != self._rounds_before
+
+    def note_use(self, *unused: Any) -> None:
+        self._is_excused = True
+        self.stop()
+
+    def stop(self) -> None:
+        self._hook.remove()
+
+    def warn_if_unused(self) -> None:
+        is_distributed = launched_size() > 1 or (
+            dist.is_initialized() and dist.get_world_size() > 1
+        )
+        if is_distributed and not self._is_excused:
+            warnings.warn(_ADVICE, RuntimeWarning, stacklevel=4)
