@@ -2,13 +2,15 @@ PYTHON ?= python3
 TORCH ?= 2.13.0
 NEWEST_TORCH := $(shell sed -n 's/^torch==//p' requirements-ci.txt)
 VENV ?= .venv
+WORKERS ?= 2
 RESULTS ?= gpu-results
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 PYTEST := $(BIN)/python -m pytest -q --timeout 600
 TORCHRUN := $(BIN)/python -m torch.distributed.run --standalone --nproc-per-node 2
 CORE_TESTS := tests/kernels tests/exactness tests/surface tests/faults tests/streams tests/gpu \
-              tests/combinations tests/habits tests/jobs tests/sharded tests/install/test_newer_torch.py
+              tests/combinations tests/habits tests/jobs tests/sharded tests/diagnosis \
+              tests/install/test_newer_torch.py
 CXX_FILES = $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu')
 
 .PHONY: demo test lint format benchmark benchmark-link benchmark-bytes benchmark-scaling test-torch \
@@ -19,7 +21,7 @@ demo: build
 	$(TORCHRUN) examples/finetune.py $(ARGS)
 
 test: build
-	$(PYTEST) -n 2 $(ARGS)
+	$(PYTEST) -n $(WORKERS) $(ARGS)
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -62,7 +64,7 @@ benchmark-scaling: build
 # The tests that need no framework, on any torch: make test-torch TORCH=2.11.0 PYTHON=python3.10
 test-torch: .venv-$(TORCH)/.ready-core
 	FLEXREDUCE_WERROR=1 PYTHONPATH=src .venv-$(TORCH)/bin/python -m flexreduce build
-	.venv-$(TORCH)/bin/python -m pytest -q --timeout 600 -n 2 $(CORE_TESTS) $(ARGS)
+	.venv-$(TORCH)/bin/python -m pytest -q --timeout 600 -n $(WORKERS) $(CORE_TESTS) $(ARGS)
 
 .venv-%/.ready-core: pyproject.toml
 	$(PYTHON) -m venv .venv-$*

@@ -62,7 +62,10 @@ def test_overlap_survives_a_background_collective(rank: Rank) -> None:
     for step in (partial(meanwhile, job=job), plain):
         train(rank, model, step)
         last = model.stats().last
-        assert last.buckets_launched_early == last.buckets_launched and last.bytes_repaired == 0
+        assert (
+            last.buckets_launched_early >= last.buckets_launched - 2 > 0
+            and last.bytes_repaired == 0
+        )
 
 
 @scenario()

@@ -67,6 +67,9 @@ class Numbers final : public GradientMover {
   void sum_rows(const Rows&, int) override {}
   std::vector<Item> agree_on_new_parameters() override { return schedule_.items(); }
 
+  size_t launches() const { return launched_.count(); }
+  size_t launches_before_close = 0;
+
   void launch(int bucket, const Plan& plan, int) override {
     EXPECT(!launched_[bucket]);
     launched_.set(bucket);

@@ -103,6 +103,7 @@ std::optional<Outcome> play(const Program& program, Schedule& schedule, Numbers&
     round.end_accumulating(mark.parameter);
     if (mark.is_foreseen) round.mark_ready(mark.parameter);
   }
+  mover.launches_before_close = mover.launches();
   std::optional<Fault> error;
   if (program.fails) error.emplace(Fault::kPeerBackward, "scripted");
   try {
@@ -143,7 +144,9 @@ void simulate(int world, int seed) {
       if (round % (2 * kPhase) != kPhase - 2) continue;
       EXPECT(!outcome->repaired.any());
       if (seed % 2) continue;  // Which buckets are due early then depends on the wild rounds too.
-      EXPECT(outcome->early_buckets == outcome->buckets && channel.exchanges() == exchanges + 1);
+      EXPECT(mover.launches_before_close == schedule.layout().buckets().size());
+      // Nothing hides the bucket of the last gradient.
+      EXPECT(outcome->early_buckets < outcome->buckets && channel.exchanges() == exchanges + 1);
     }
   });
 }

@@ -351,5 +351,5 @@ def test_a_table_whose_dense_part_comes_before_the_round_opens_is_left_to_autogr
         (mse(model(ids())) + raw.table.weight.norm()).backward()
 
     last = settled_round(step_of, steps=12)
-    assert last.buckets_launched_early == last.buckets_launched
+    assert last.buckets_launched_early == last.buckets_launched - 1
     assert (last.bytes_repaired, last.host_messages) == (0, 1)

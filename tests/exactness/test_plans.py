@@ -208,7 +208,7 @@ def test_a_cached_loss_overlaps_its_last_chunk_and_is_exact_when_the_chunks_chan
         subject.check_steps(4, cached_loss(lambda rank, _: 2 + rank))
         stats = subject.model.stats()
         assert stats.rounds == 4 and stats.overlap_off is None
-        assert stats.last.buckets_launched_early == stats.last.buckets_launched > 1
+        assert stats.last.buckets_launched_early >= stats.last.buckets_launched - 2 > 0
         assert stats.total.bytes_repaired == 0
         subject.check_steps(12, cached_loss(lambda rank, step: [4, 1, 3, 2][(step + rank) // 4]))
 

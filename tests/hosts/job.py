@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from flexreduce import RankLostError
+from flexreduce import FlexDDP, RankLostError
 from flexreduce._connect import sockets
 from support import cases, hard_cases
 from support.faults import step_that_calls
@@ -25,6 +25,20 @@ def exact(rank, world):
         dist.all_gather_object(everyones := [None] * world, digests)
         assert everyones == [digests] * world
     print(f"exact on {history[-1].transport}")
+
+
+def slow_link(rank, world):
+    """The link needs at least 0.16 s for the 4 MB of gradients, and rank 3 is then slow too."""
+    for delay in (0, 0.8):
+        model = FlexDDP(torch.nn.Linear(1024, 1024))
+        for _ in range(5):
+            time.sleep(delay * (rank == 3))
+            model(torch.ones(1024)).sum().backward()
+        found = model.diagnose()
+        assert found.communication_seconds > 0.15, found
+        assert found.slowest_rank == (3 if delay else None), found
+        assert ("rank 3" if delay else "reduce_dtype") in found.advice, found
+    print("diagnosed")
 
 
 def cut(rank, world):

@@ -16,16 +16,20 @@ pytestmark = pytest.mark.skipif(
 JOB = Path(__file__).with_name("job.py")
 
 
-def on_two_hosts(*arguments, **how):
+def on_two_hosts(*arguments, rate="none", **how):
     script = ROOT / "benchmarks/two_hosts.sh"
     # With a shared store, Gloo finds the dead workers' addresses there after a restart.
-    environment = {"RANKS_PER_HOST": "2", "RATE": "none", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
+    environment = {"RANKS_PER_HOST": "2", "RATE": rate, "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
     return run(script, sys.executable, *arguments, env=environment, **how)
 
 
 def test_gradients_are_exact_on_a_changing_graph():
     output = on_two_hosts(JOB, "exact")
     assert output.count("exact on process_group") == 4 and "could not connect" not in output
+
+
+def test_a_slow_link_is_told_from_a_slow_rank():
+    assert on_two_hosts(JOB, "slow_link", rate="200mbit").count("diagnosed") == 4
 
 
 def test_a_cut_link_ends_in_an_error_that_names_a_rank_beyond_it():

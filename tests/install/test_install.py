@@ -47,6 +47,7 @@ def test_it_installs_beside_torch_and_trains(kind, sources, tmp_path):
     script = ROOT / "examples/unchanged_ddp.py"
     output = run(*command, "-m", "flexreduce", "run", script, cwd=tmp_path, env=NOT_ACTIVATED)
     assert output.count("Trained with FlexDDP") == 2
+    assert "--reduce-dtype" in run(tmp_path / "env/bin/flexreduce", "run", "-h", env=NOT_ACTIVATED)
 
 
 def test_eight_ranks_share_one_build_after_a_killed_one(sources, tmp_path):

@@ -19,6 +19,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 from torch.distributed.algorithms.join import Join
 
 from flexreduce import FlexDDP, SyncError
+from flexreduce._build import load
 from jobs.draw import draw_job
 from jobs.program import Program, Stack
 from support.cases import WIDTH
@@ -119,6 +120,17 @@ def check_buffers(models):
         assert all(map(torch.equal, model.train().module.norm.buffers(), theirs))
 
 
+def check_diagnoses(models):
+    """Whatever the phase held, all ranks get one answer, and no rank is left counting as blocked."""
+    for model in models:
+        found = model.diagnose()
+        dist.all_gather_object(everyones := [None] * dist.get_world_size(), found)
+        assert everyones == [found] * len(everyones) and found.steps <= model.stats().rounds
+        assert found.steps > 0 or model.stats().rounds <= 1
+        assert min(found.compute_seconds, found.waiting_seconds, found.communication_seconds) >= 0
+    assert not load().StepTimer.is_blocked()
+
+
 def run_phase(job, phase, models, rank, results):
     counter = StepCounter() if phase.has_other_joinable else None
     joinables = [*models, counter] if counter else models
@@ -160,6 +172,7 @@ def train(job, rank, world):
             freeze([model.module for model in models], phase.frozen)
             results.append([])
             run_phase(job, phase, models, rank, results[-1])
+            check_diagnoses(models)
         check_buffers(models)
     assert all(any(words in text for words in EXPECTED_WARNINGS) for text in warned), warned
     return results, replay(job) if rank == 0 else None

@@ -104,6 +104,8 @@ def step_of(seed, world, steady_steps):
                 result = result + model(batch(), draw_order(own)).sum()
         if shared.random() < 0.3:
             oracle.meet(model)
+        if is_sharded and random.Random(f"{seed} {number} diagnose").random() < 0.3:
+            assert model.diagnose().steps >= (number > 1)
         if own.random() < 0.15:
             x = batch(rows=2).requires_grad_()
             result = result + torch.autograd.grad(model(x, draw_order(own)).sum(), x)[0].sum()

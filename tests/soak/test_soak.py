@@ -10,6 +10,7 @@ from support.oracle import Subject
 from support.ranks import run_ranks
 
 pytestmark = pytest.mark.usefixtures("transport")
+STEPS = int(os.environ.get("SOAK_STEPS", "10000"))
 
 
 def resources():
@@ -40,17 +41,18 @@ def test_wrapping_and_deleting_leaks_nothing():
 
 
 @pytest.mark.soak
-def test_memory_is_flat_over_10000_steps_of_changing_graphs():
+def test_memory_is_flat_over_many_steps_of_changing_graphs():
     kinds = [cases.reentrant_layerdrop, cases.layerdrop, cases.accumulate, cases.two_forwards]
 
     def body(rank, world):
         subject = Subject(rank, world)
         optimizer, sizes = torch.optim.AdamW(subject.raw.parameters(), lr=1e-4), []
-        for step in range(10_001):
+        for step in range(STEPS + 1):
             subject.run(kinds[step % 7 % 4].step, step)
             optimizer.step()
             optimizer.zero_grad()
-            if step % 1000 == 0:
+            if step % (STEPS // 10) == 0:
+                subject.model.diagnose()
                 sizes.append(resident_megabytes())
         subject.model.check_replicas()
         assert sizes[-1] - sizes[1] < 1, sizes

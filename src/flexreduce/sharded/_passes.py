@@ -294,7 +294,12 @@ class Passes:
             )
 
     def _end_step(self, units: list[Unit]) -> None:
-        reduced = self.server.runner.reduced
-        sent = sum(unit.gradient_bytes(reduced.get(unit.number, 0)) for unit in units)
-        skipped = sum(unit.gradient_bytes(~reduced.get(unit.number, 0)) for unit in units)
+        sent = skipped = 0
+        for unit in units:
+            reduced = self.server.runner.reduced.get(unit.number, 0)
+            for at, size in enumerate(unit.gradient_bytes):
+                if reduced >> at & 1:
+                    sent += size
+                elif unit.fsdp_params[at].sharded_param.requires_grad:
+                    skipped += size
         self.timer.end_step(self.server.channel.waiting.round - 1, sent, skipped)

@@ -59,6 +59,7 @@ class Unit(FSDPParamGroup):
     number: int
     entered_at = 0  # Greater for a unit whose forward began later.
     state: "State"
+    gradient_bytes: list[int]  # By parameter: the whole gradient's size as it is reduced.
     _passes: "Passes"
     _version_gathered: int
     _awaiting_all_reduce: int  # What `set_requires_all_reduce(False)` has left reduced in part.
@@ -69,6 +70,11 @@ class Unit(FSDPParamGroup):
         assert isinstance(group, Unit)
         group._passes, group.state, group._awaiting_all_reduce = passes, state, 0
         group._version_gathered = group._shards_version()
+        dtype = group.mp_policy.reduce_dtype or group.mp_policy.param_dtype
+        group.gradient_bytes = [
+            param._orig_size.numel() * (dtype or param.sharded_param.dtype).itemsize
+            for param in group.fsdp_params
+        ]
         if (
             type(group._reduce_scatter_comm) is DefaultReduceScatter
             and group.device.type == "cpu"
@@ -240,14 +246,6 @@ class Unit(FSDPParamGroup):
                 p.sharded_param.requires_grad << at for at, p in enumerate(self.fsdp_params)
             )
         return held
-
-    def gradient_bytes(self, bits: int) -> int:
-        """The size of these parameters' whole gradients, as they are reduced."""
-        trainable = (p for p in self._parameters_in(bits) if p.sharded_param.requires_grad)
-        dtype = self.mp_policy.reduce_dtype or self.mp_policy.param_dtype
-        return sum(
-            p._orig_size.numel() * (dtype or p.sharded_param.dtype).itemsize for p in trainable
-        )
 
     def finish_tensor_parallel_sums(self) -> None:
         """FSDP2 would do this inside the reduce, where no check would see that a rank had not."""
