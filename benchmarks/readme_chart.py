@@ -1,4 +1,4 @@
-"""`python -m benchmarks.readme_chart` draws docs/speed.png from the tables in docs/performance.md."""
+"""`python -m benchmarks.readme_chart` draws docs/speed.png from docs/performance.md."""
 
 from pathlib import Path
 

@@ -233,7 +233,7 @@ class Reducer:
         )
 
         def exchange(line: str) -> list[str]:
-            return self.core.exchange_lines(f"{line}\n").splitlines()
+            return str(self.core.exchange_lines(f"{line}\n")).splitlines()
 
         return diagnose(self.rank, self.core.timer, remedies, exchange)
 

@@ -69,7 +69,7 @@ class _StallWatch(threading.Thread):
         if (position := connection.core.position()) != self._position:
             self._position, self._moved_at, self._has_logged = position, time.monotonic(), False
         seconds = time.monotonic() - self._moved_at
-        # Past the timeout no peer can be waiting any more, so an idle process leaves the store alone.
+        # Past the timeout no peer is waiting any more, so an idle process leaves the store alone.
         if POLLS_TO_ANSWER * self._poll_seconds <= seconds < self._timeout + self.stall_seconds:
             # It goes on signing for a while after it has moved, or it would seem to have stopped.
             self._polls_left = 2 * POLLS_TO_ANSWER

@@ -1,4 +1,4 @@
-"""A Lightning script whose layers change: `lightning_job.py spawn`, or with LightningCLI's arguments."""
+"""A Lightning script whose layers change. It takes `spawn`, or LightningCLI's arguments."""
 
 import sys
 import time

@@ -121,7 +121,7 @@ def check_buffers(models):
 
 
 def check_diagnoses(models):
-    """Whatever the phase held, all ranks get one answer, and no rank is left counting as blocked."""
+    """Whatever the phase held, all ranks get one answer, and none still counts as blocked."""
     for model in models:
         found = model.diagnose()
         dist.all_gather_object(everyones := [None] * dist.get_world_size(), found)

@@ -111,7 +111,7 @@ def _times_of(record: RankRecord, steps: Sequence[Step]) -> RankTimes:
 
 
 def analyse(records: Sequence[RankRecord]) -> tuple[Diagnosis, list[float]]:
-    """Returns a diagnosis with no advice, and about how much of its communication is in each phase."""
+    """Returns a diagnosis with no advice, and an estimate of the communication in each phase."""
     steps = _shared_steps(records)
     if not steps:
         return Diagnosis(), [0.0] * len(PHASES)

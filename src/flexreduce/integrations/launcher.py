@@ -38,7 +38,7 @@ _positive.__name__, _count.__name__ = "positive", "whole number"
 
 
 def _parse(argv: Sequence[str]) -> tuple[list[str], dict[str, str]]:
-    """Returns Python's arguments for the user's program, and the variables that hold our options."""
+    """Returns Python's arguments for the user's program, and our options as variables."""
     parser = argparse.ArgumentParser(
         prog="flexreduce run",
         usage="%(prog)s [OPTIONS] [-m] script [ARGS ...]",
