@@ -97,17 +97,23 @@ def _check_round() -> bool:
     return is_exact
 
 
+def _find_first_rank(place: Place) -> bool:
+    """mpirun and srun do not say where the ranks are to meet."""
+    os.environ.setdefault("MASTER_PORT", "29500")
+    if place.world_size in (1, place.local_world_size):
+        os.environ.setdefault("MASTER_ADDR", "127.0.0.1")
+    if "MASTER_ADDR" not in os.environ:
+        print(
+            f"rank {place.rank} of {place.world_size} cannot check a round without the address of "
+            "rank 0's host. Give it to every rank, as with mpirun -x MASTER_ADDR=host.",
+            file=sys.stderr,
+        )
+    return "MASTER_ADDR" in os.environ
+
+
 def examine() -> int:
     """Returns the exit status."""
     place = launched_place()
-    if place and not (os.environ.get("MASTER_ADDR") and os.environ.get("MASTER_PORT")):
-        print(
-            f"flexreduce doctor: rank {place.rank} of {place.world_size} does not know where to "
-            "meet the others. Give every rank MASTER_ADDR, which is the host of rank 0, and a "
-            "free MASTER_PORT, as with mpirun -x MASTER_ADDR=host -x MASTER_PORT=29500.",
-            file=sys.stderr,
-        )
-        return 1
     try:
         for label, value in _facts():
             if not place or place.local_rank == 0:
@@ -116,6 +122,6 @@ def examine() -> int:
         print(error, file=sys.stderr)
         return 1
     if place:
-        return 0 if _check_round() else 1
+        return 0 if _find_first_rank(place) and _check_round() else 1
     print("To check a real round: torchrun --standalone --nproc-per-node 2 -m flexreduce doctor")
     return 0

@@ -43,8 +43,8 @@ def name_ranks(named: list[int], count: int) -> str:
 class Missing:
     """How many ranks are missing, and the first few of them, by their rank in the group.
 
-    They are those that did not sign. If all did, they are those that signed with the least
-    `position`, unless that is everyone's.
+    They are those that did not sign. If all did, `position` is the least that any signed with, and
+    they are those that have it, unless all do.
     """
 
     count: int = 0
@@ -93,9 +93,10 @@ class Attendance:
         positions = {each[0]: each[2:] for each in numbers}  # A rank's latest signature counts.
         missing = [rank for rank in range(self._size) if rank not in positions]
         least: tuple[int, ...] = ()
-        if not missing and len(set(positions.values())) > 1:
+        if not missing:
             least = min(positions.values())
-            missing = [rank for rank in range(self._size) if positions[rank] == least]
+            if least != max(positions.values()):
+                missing = [rank for rank in range(self._size) if positions[rank] == least]
         return Missing(len(missing), tuple(missing[:_MOST_NAMED]), least)
 
     def leave(self) -> None:

@@ -44,7 +44,7 @@ class _StallWatch(threading.Thread):
         self._position, self._moved_at = connection.core.position(), time.monotonic()
         self._attendance: Attendance | None = None
         self._polls_left = 0  # Until it stops signing.
-        self._has_logged = False
+        self._needs_no_report = False  # At this position.
         self._dismissed = threading.Event()
         atexit.register(self.dismiss)
 
@@ -67,7 +67,8 @@ class _StallWatch(threading.Thread):
             return False
         assert group is not None
         if (position := connection.core.position()) != self._position:
-            self._position, self._moved_at, self._has_logged = position, time.monotonic(), False
+            self._position, self._moved_at = position, time.monotonic()
+            self._needs_no_report = False
         seconds = time.monotonic() - self._moved_at
         # Past the timeout no peer is waiting any more, so an idle process leaves the store alone.
         if POLLS_TO_ANSWER * self._poll_seconds <= seconds < self._timeout + self.stall_seconds:
@@ -75,6 +76,8 @@ class _StallWatch(threading.Thread):
             self._polls_left = 2 * POLLS_TO_ANSWER
         if self._polls_left:
             missing = self._sign(group, connection)
+            # Once all ranks have come this far, one that then exits is keeping nobody waiting.
+            self._needs_no_report |= missing.position >= self._position
             # A rank that waits in flexreduce has a roll call of its own.
             is_reported = connection.still_waiting_at > self._moved_at
             if seconds >= POLLS_PER_STALL * self._poll_seconds and not is_reported:
@@ -95,14 +98,13 @@ class _StallWatch(threading.Thread):
         return attendance.missing
 
     def _log_once(self, missing: Missing, ranks: list[int], me: int, seconds: float) -> None:
-        if missing.position:
-            is_waiting = self._position > missing.position
-        else:
-            # Most ranks are silent, too, when they have finished and this one is saving the model.
-            is_waiting = load().StepTimer.is_blocked() or 2 * missing.count < len(ranks)
-        if self._has_logged or not missing.count or not is_waiting or me in missing.first:
+        # Most ranks are silent, too, when they have finished and this one is saving the model.
+        is_waiting = (
+            missing.position or load().StepTimer.is_blocked() or 2 * missing.count < len(ranks)
+        )
+        if self._needs_no_report or not missing.count or not is_waiting or me in missing.first:
             return
-        self._has_logged = True
+        self._needs_no_report = True
         cause = "stopped, cut off or gone"
         if missing.position:
             cause = "stuck or slow, as in loading data, or may have skipped that collective"

@@ -71,3 +71,13 @@ def test_ranks_that_are_all_busy_or_have_finished_are_not_named():
 
     (first, _), (second, threads), (third, _) = run_ranks(body, 3)
     assert not first + second + third and "flexreduce-stall-watch" not in threads
+
+
+def test_the_first_rank_to_finish_a_long_evaluation_is_not_named():
+    def body(rank, world):
+        _, log = trained()
+        time.sleep(STALL * (0.9 if rank == 1 else 2.5))
+        dist.destroy_process_group()
+        return log
+
+    assert run_ranks(body, 3) == [[]] * 3

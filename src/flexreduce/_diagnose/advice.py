@@ -1,7 +1,7 @@
 """Chooses the one change that would shorten a step most."""
 
 from collections.abc import Sequence
-from statistics import fmean
+from statistics import fmean, mode
 from typing import NamedTuple
 
 import torch
@@ -82,7 +82,8 @@ def choose_advice(
         gains = {change: diagnosis.slowest_extra_seconds}
     if len(diagnosis.ranks) > 1:
         phase = communication_by_phase.index(max(communication_by_phase))
-        gains[remedies[0][phase]] = diagnosis.communication_seconds
+        # One rank's last round may have been unlike the rest, as after `sync_gradients()`.
+        gains[mode(each[phase] for each in remedies)] = diagnosis.communication_seconds
     before_forward = fmean(rank.before_forward_seconds for rank in diagnosis.ranks)
     share = before_forward / diagnosis.step_seconds
     if share >= _MUCH_BEFORE_FORWARD and diagnosis.slowest_rank is None:
