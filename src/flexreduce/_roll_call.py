@@ -105,14 +105,11 @@ class Attendance:
         self._store.delete_key(self._list_key)
 
 
-class _PollingThread(threading.Thread):
+class StoreThread(threading.Thread):
     """A thread, because a store hangs with the rank or the link that serves it."""
 
-    def __init__(self, attendance: Attendance, poll_seconds: float) -> None:
-        super().__init__(name="flexreduce-roll-call", daemon=True)
-        self.attendance, self._poll_seconds = attendance, poll_seconds
-        self.needed_until = time.monotonic() + 1
-        self.answered_at = time.monotonic()
+    def __init__(self, name: str) -> None:
+        super().__init__(name=name, daemon=True)
         self._dismissed = threading.Event()
         atexit.register(self.dismiss)
 
@@ -122,14 +119,28 @@ class _PollingThread(threading.Thread):
         self.join(0.5)
 
     def run(self) -> None:
-        with suppress(RuntimeError):  # The store is gone, which `answered_at` will show.
-            while time.monotonic() < self.needed_until:
-                self.attendance.poll()
-                self.answered_at = time.monotonic()
-                if self._dismissed.wait(self._poll_seconds):
-                    break
-            self.attendance.leave()
+        with suppress(RuntimeError):  # The store is gone.
+            self._keep_polling()
         atexit.unregister(self.dismiss)
+
+    def _keep_polling(self) -> None:
+        raise NotImplementedError
+
+
+class _PollingThread(StoreThread):
+    def __init__(self, attendance: Attendance, poll_seconds: float) -> None:
+        super().__init__("flexreduce-roll-call")
+        self.attendance, self._poll_seconds = attendance, poll_seconds
+        self.needed_until = time.monotonic() + 1
+        self.answered_at = time.monotonic()  # It shows a store that hangs or is gone.
+
+    def _keep_polling(self) -> None:
+        while time.monotonic() < self.needed_until:
+            self.attendance.poll()
+            self.answered_at = time.monotonic()
+            if self._dismissed.wait(self._poll_seconds):
+                break
+        self.attendance.leave()
 
 
 class RollCall:

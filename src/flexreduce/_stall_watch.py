@@ -6,12 +6,9 @@ share. While that stands still, the rank signs a roll call with it. A rank with 
 than its peers is the one that they need. The thread never touches a device.
 """
 
-import atexit
 import logging
-import threading
 import time
 import weakref
-from contextlib import suppress
 
 import torch
 import torch.distributed as dist
@@ -23,6 +20,7 @@ from flexreduce._roll_call import (
     POLLS_TO_ANSWER,
     Attendance,
     Missing,
+    StoreThread,
     group_timeout,
     name_ranks,
 )
@@ -31,13 +29,13 @@ _LOG = logging.getLogger("flexreduce")
 _WATCHES: weakref.WeakKeyDictionary[Connection, "_StallWatch"] = weakref.WeakKeyDictionary()
 
 
-class _StallWatch(threading.Thread):
+class _StallWatch(StoreThread):
     """It holds the group only during a poll, and ends when that has been destroyed."""
 
     def __init__(
         self, group: dist.ProcessGroup, connection: Connection, stall_seconds: float, timeout: float
     ) -> None:
-        super().__init__(name="flexreduce-stall-watch", daemon=True)
+        super().__init__("flexreduce-stall-watch")
         self.stall_seconds, self._timeout = stall_seconds, timeout
         self._group, self._connection = weakref.ref(group), weakref.ref(connection)
         self._poll_seconds = min(stall_seconds, timeout) / POLLS_PER_STALL
@@ -45,20 +43,11 @@ class _StallWatch(threading.Thread):
         self._attendance: Attendance | None = None
         self._polls_left = 0  # Until it stops signing.
         self._needs_no_report = False  # At this position.
-        self._dismissed = threading.Event()
-        atexit.register(self.dismiss)
 
-    def dismiss(self) -> None:
-        """A thread that is inside the store when Python exits would abort the process."""
-        self._dismissed.set()
-        self.join(0.5)
-
-    def run(self) -> None:
-        with suppress(RuntimeError):  # The store is gone, so the job is ending.
-            while not self._dismissed.wait(self._poll_seconds) and self._poll():
-                pass
-        self._attendance = None
-        atexit.unregister(self.dismiss)
+    def _keep_polling(self) -> None:
+        while not self._dismissed.wait(self._poll_seconds) and self._poll():
+            pass
+        self._attendance = None  # It would keep the store's port open.
 
     def _poll(self) -> bool:
         """Returns whether there is still a group to watch."""
