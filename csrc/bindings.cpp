@@ -9,6 +9,7 @@
 #include "python/fingerprint.h"
 #include "python/python_callbacks.h"
 #include "python/run_backward.h"
+#include "python/timed_wait.h"
 
 namespace py = pybind11;
 
@@ -263,6 +264,7 @@ PYBIND11_MODULE(_C, module) {
   module.def("fingerprint", &fingerprint);
   module.def("pack_kernels", &pack_kernels);
   module.def("raise_faults_as", &raise_faults_as);
+  module.def("time_waits_of", &time_waits_of);
   module.def("watch_model_collectives", &watch_model_collectives);
   module.def("wrap_run_backward", &wrap_run_backward);
 }

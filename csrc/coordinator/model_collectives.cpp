@@ -43,37 +43,34 @@ void around_collective(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
   const bool will_block = is_synchronous && keys.has(c10::DispatchKey::CPU);
   // A background thread, such as that of `async_save`, has no task.
   const bool is_in_backward = current_task() != kNoTask;
-
   const bool is_point_to_point = name == "c10d::send" || name.rfind("c10d::recv", 0) == 0;
   const bool is_part_of_step = is_in_backward || StepTimer::is_training_thread();
 
   const CollectiveListener* const listen = listener;
   const CollectiveWaiter waiter =
       listen && (is_in_backward || is_listened_to) ? (*listen)(group, name) : nullptr;
-  // A caller that is about to block would do so out of the timer's sight, so `wait` does it here.
-  const auto issue = [&](c10::function_ref<void(c10d::Work&)> wait) {
+  // Returns the work that the caller is about to wait for, if there is any.
+  const auto issue = [&] {
     if (is_part_of_step && !is_point_to_point) advance_positions(*group);
-    // NCCL puts a collective that is not asynchronous on the caller's stream, between these marks.
+    // NCCL puts a collective that is not asynchronous on the caller's stream, and needs no wait.
     std::optional<StepTimer::Blocked> blocked;
     if (is_part_of_step && is_synchronous) blocked.emplace();
     op.redispatchBoxed(keys & below, stack);
-    if (!blocked && !waiter) return;
-    const auto work = will_block ? stack->back().toCustomClass<c10d::Work>() : nullptr;
+    auto work = will_block ? stack->back().toCustomClass<c10d::Work>() : nullptr;
     if (work && waiter) waiter(*work);
-    if (work) wait(*work);
+    return work;
   };
   if (!is_in_backward) {
     count_user_collective(op, *stack);
-    return issue([](c10d::Work& work) { work.wait(); });
+    issue();
+    return;
   }
 
   const std::shared_ptr<Backward> backward = Backward::current();
   try {
     backward->before_communication({group, is_point_to_point});
-    issue([&](c10d::Work& work) {
-      backward->wait_for(work);  // The caller would not notice that a peer's backward has raised.
-      work.wait();
-    });
+    // The caller would not notice that a peer's backward has raised.
+    if (const auto work = issue()) backward->wait_for(*work);
   } catch (...) {
     backward->note_error(std::current_exception());
     throw;

@@ -308,6 +308,8 @@ void Wrapper::exchange_digests() {
 }
 
 void Wrapper::after_round() {
+  // Beside a rank that has run out of inputs, every other would seem slow.
+  if (joined_ranks_.any()) timer.abandon_step();
   const Ledger& ledger = reducer.ledger();
   timer.end_step(ledger.rounds, ledger.last.bytes_sent + ledger.last.bytes_repaired,
                  ledger.last.bytes_skipped);

@@ -77,10 +77,7 @@ void StepTimer::begin_forward(bool is_capturing) {
   phase_ = StepPhase::kForward;
   if (is_capturing) {
     stream_.reset();
-    // The marks of earlier steps stay, to be read later. This step's have no end, and are dropped.
-    if (!marks_.empty()) marks_.back().next.reset();
-    is_step_timed_ = false;
-    return;
+    return stop_timing_step();
   }
   if (!device_.is_cpu()) stream_ = c10::impl::VirtualGuardImpl(device_.type()).getStream(device_);
   mark();
@@ -92,18 +89,25 @@ void StepTimer::enter(StepPhase phase) {
   if (std::exchange(phase_, phase) != phase) mark();
 }
 
+void StepTimer::abandon_step() {
+  const std::lock_guard lock(TimerList::get().mutex);
+  stop_timing_step();
+}
+
+// The marks of earlier steps stay, to be read later. This step's have no end, and are dropped then.
+void StepTimer::stop_timing_step() {
+  if (!marks_.empty()) marks_.back().next.reset();
+  is_step_timed_ = false;
+}
+
 void StepTimer::end_step(int64_t round, int64_t bytes_sent, int64_t bytes_skipped) {
   const std::lock_guard lock(TimerList::get().mutex);
   ++TimerList::get().steps_ended;
   phase_ = StepPhase::kBeforeForward;
   mark(TimedStep{round, bytes_sent, bytes_skipped, {}, {}});
   const bool is_sampled = round <= static_cast<int64_t>(kStepsKept) || round % kSamplingPeriod == 0;
-  const bool was_timed = std::exchange(is_step_timed_, device_.is_cpu() || (stream_ && is_sampled));
-  if (!was_timed) {
-    mark();
-  } else if (!is_step_timed_ && !marks_.empty()) {
-    marks_.back().next.reset();
-  }
+  if (!device_.is_cpu() && !(stream_ && is_sampled)) return stop_timing_step();
+  if (!std::exchange(is_step_timed_, true)) mark();
 }
 
 std::vector<TimedStep> StepTimer::recent_steps() {

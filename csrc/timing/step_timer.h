@@ -52,6 +52,8 @@ class StepTimer {
   // An event may not be read during a CUDA graph's capture, so such a step is not timed.
   void begin_forward(bool is_capturing);
   void enter(StepPhase phase);
+  // The running step is not to be kept.
+  void abandon_step();
   // `round` is the same on all ranks, so that they time the same steps.
   void end_step(int64_t round, int64_t bytes_sent, int64_t bytes_skipped);
   // The latest steps that the device has finished, oldest first.
@@ -72,6 +74,7 @@ class StepTimer {
   };
 
   void mark(std::optional<TimedStep> ended_step = std::nullopt) noexcept;
+  void stop_timing_step();
   void read_marks() noexcept;
   void drop_unfinished_steps();
 

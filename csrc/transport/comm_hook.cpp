@@ -1,4 +1,5 @@
 // Hands each whole bucket to the hook that the user gave to `register_comm_hook`.
+#include "timing/step_timer.h"
 #include "transport/transport.h"
 
 namespace flexreduce {
@@ -41,6 +42,7 @@ class CommHookTransport final : public Transport {
     }
     c10d::GradBucket grad_bucket(bucket.index, bucket.layout.buckets().size(), bucket.flat, offsets,
                                  lengths, sizes, parameters, std::nullopt);
+    const StepTimer::Blocked blocked;  // A hook may wait for its peers, as PowerSGD's does.
     calls_.push_back({hook_->runHook(grad_bucket), bucket.flat});
   }
 

@@ -25,6 +25,7 @@ def install() -> None:
     extension = load()
     extension.raise_faults_as(SyncError, PeerBackwardError, RankLostError)
     extension.watch_model_collectives()
+    extension.time_waits_of(torch.distributed.Work)
     # The object that this replaces has no state: it only forwards to torch's one C++ engine.
     original = Variable._execution_engine.run_backward
     wrapped = extension.wrap_run_backward(original, threading.main_thread().ident)

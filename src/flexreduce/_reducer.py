@@ -15,7 +15,7 @@ from flexreduce._build import load
 from flexreduce._callbacks import Callbacks
 from flexreduce._connect import connection_of
 from flexreduce._connect.peers import Peers
-from flexreduce._diagnose import diagnose
+from flexreduce._diagnose import DIAGNOSE_CALL, diagnose
 from flexreduce._diagnose.advice import wrapper_remedies
 from flexreduce._join import JoinBlock
 from flexreduce._options import Options, wants_shared_memory
@@ -63,8 +63,8 @@ class Reducer:
         # What the latest backward found, by which time `functional_call` has swapped back.
         self._confirmed_scan = self.scan
         self.origin = next(connection.origins) if origin is None else origin
-        roll_call = RollCall(group, home, connection, options.stall_seconds)
-        self._callbacks = Callbacks(self, roll_call, group)
+        self._roll_call = RollCall(group, home, connection, options.stall_seconds)
+        self._callbacks = Callbacks(self, self._roll_call, group)
         self.core = load().Wrapper(
             self.scan.named,
             self.scan.dense_trainable,
@@ -233,7 +233,11 @@ class Reducer:
         )
 
         def exchange(line: str) -> list[str]:
-            return str(self.core.exchange_lines(f"{line}\n")).splitlines()
+            self._roll_call.call = DIAGNOSE_CALL
+            try:
+                return str(self.core.exchange_lines(f"{line}\n")).splitlines()
+            finally:
+                self._roll_call.call = None
 
         return diagnose(self.rank, self.core.timer, remedies, exchange)
 

@@ -135,15 +135,19 @@ def describe_rounds(usage: UsageRows, stats: Stats, rank: int, max_rows: int | N
     rows = module_rows(usage, stats.rounds, max_rows)
     if stats.rounds == 0:
         return f"flexreduce on rank {rank}: no round has run yet"
-    total, modules = stats.total, len(_by_module(usage))
+    total, modules = stats.total, module_rows(usage, stats.rounds, None)
     overlap = f"off in the last round, because {stats.overlap_off}" if stats.overlap_off else "on"
-    rolled_up = f"{modules} modules are rolled up here. report(max_rows=None) lists each."
+    unused = sum(not module.used_anywhere for module in modules)
+    rolled_up = (
+        f"{len(modules)} modules are rolled up here, of which {unused} were never used. "
+        "report(max_rows=None) lists each."
+    )
     return "\n".join(
         [
             f"flexreduce on rank {rank}: {stats.rounds} rounds, transport {stats.transport}, "
             f"{stats.kernels} kernels",
             *_table(rows),
-            *([rolled_up] if len(rows) < modules else []),
+            *([rolled_up] if len(rows) < len(modules) else []),
             f"Sent {size(total.bytes_sent)}, skipped {size(total.bytes_skipped)}, repaired "
             f"{size(total.bytes_repaired)}.",
             f"Backward waited {1000 * total.wait_seconds / stats.rounds:.2f} ms a round for other "

@@ -65,6 +65,9 @@ class Attendance:
         self._list_key, self._result_key = f"{key}/signatures", f"{key}/result"
         self._result, self._polls_since_result = "", 0
 
+    def is_being_called(self) -> bool:
+        return bool(self._store.check([self._result_key]))
+
     def poll(self, position: tuple[int, ...] = ()) -> None:
         # A FileStore drops an append that equals all that the key holds, so no two are alike.
         signature = ":".join(map(str, (self._rank, self._polls_since_result, *position)))
@@ -157,6 +160,7 @@ class RollCall:
         self._thread: _PollingThread | None = None
         self._round, self._seconds, self._peer = 0, 0.0, -1
         self._poll_seconds = 0.0
+        self.call: str | None = None  # What the ranks are to meet in, if that is no round.
 
     def still_waiting(
         self, round_: int, seconds: float, peer: int, least_timeout: float = 0
@@ -200,6 +204,8 @@ class RollCall:
         missing = thread.attendance.missing if thread and is_calling and is_answered else Missing()
         if missing.count:
             names = name_ranks([self._ranks[at] for at in missing.first], missing.count)
+            if self.call:
+                return f"{names} not reached {self.call}. It may be stopped, slow or cut off"
             return (
                 f"{names} not reached round {round_}. It may be stopped, slow, "
                 "cut off, or past a backward that it skipped, for which it owes a sync_gradients()"

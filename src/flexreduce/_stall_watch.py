@@ -7,6 +7,8 @@ than its peers is the one that they need. The thread never touches a device.
 """
 
 import logging
+import os
+import socket
 import time
 import weakref
 
@@ -29,6 +31,22 @@ _LOG = logging.getLogger("flexreduce")
 _WATCHES: weakref.WeakKeyDictionary[Connection, "_StallWatch"] = weakref.WeakKeyDictionary()
 
 
+def _is_served(store: dist.Store) -> bool:
+    """Rank 0 may serve the store, and may have finished. torch would then print a stack trace."""
+    while isinstance(store, dist.PrefixStore):
+        store = store.underlying_store
+    if (
+        not isinstance(store, dist.TCPStore)
+        or os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    ):
+        return True
+    try:
+        socket.create_connection((store.host, store.port), timeout=5).close()
+    except OSError:
+        return False
+    return True
+
+
 class _StallWatch(StoreThread):
     """It holds the group only during a poll, and ends when that has been destroyed."""
 
@@ -41,8 +59,7 @@ class _StallWatch(StoreThread):
         self._poll_seconds = min(stall_seconds, timeout) / POLLS_PER_STALL
         self._position, self._moved_at = connection.core.position(), time.monotonic()
         self._attendance: Attendance | None = None
-        self._polls_left = 0  # Until it stops signing.
-        self._needs_no_report = False  # At this position.
+        self._has_logged = False  # At this position.
 
     def _keep_polling(self) -> None:
         while not self._dismissed.wait(self._poll_seconds) and self._poll():
@@ -57,54 +74,51 @@ class _StallWatch(StoreThread):
         assert group is not None
         if (position := connection.core.position()) != self._position:
             self._position, self._moved_at = position, time.monotonic()
-            self._needs_no_report = False
+            self._has_logged = False
         seconds = time.monotonic() - self._moved_at
         # Past the timeout no peer is waiting any more, so an idle process leaves the store alone.
-        if POLLS_TO_ANSWER * self._poll_seconds <= seconds < self._timeout + self.stall_seconds:
-            # It goes on signing for a while after it has moved, or it would seem to have stopped.
-            self._polls_left = 2 * POLLS_TO_ANSWER
-        if self._polls_left:
-            missing = self._sign(group, connection)
-            # Once all ranks have come this far, one that then exits is keeping nobody waiting.
-            self._needs_no_report |= missing.position >= self._position
-            # A rank that waits in flexreduce has a roll call of its own.
-            is_reported = connection.still_waiting_at > self._moved_at
-            if seconds >= POLLS_PER_STALL * self._poll_seconds and not is_reported:
-                self._log_once(missing, connection.ranks, group.rank(), seconds)
+        latest = self._timeout + self.stall_seconds
+        is_idle = POLLS_TO_ANSWER * self._poll_seconds <= seconds < latest
+        if not is_idle and not self._attendance:
+            return True
+        store = dist.distributed_c10d._get_process_group_store(group)
+        if not _is_served(store):
+            self._attendance = None
+            return True
+        key = f"flexreduce/{connection.name}/positions"
+        attendance = self._attendance or Attendance(store, key, group.rank(), group.size())
+        # A rank with no collective of the user's since its last round can only be waited for.
+        if not is_idle or not (self._position[1] or attendance.is_being_called()):
+            if self._attendance:
+                attendance.leave()
+            self._attendance = None
+            return True
+        self._attendance = attendance
+        attendance.poll(self._position)
+        # A rank that waits in flexreduce has a roll call of its own.
+        is_reported = self._has_logged or connection.still_waiting_at > self._moved_at
+        if seconds >= POLLS_PER_STALL * self._poll_seconds and not is_reported:
+            self._log_if_held_up(attendance.missing, connection.ranks, group.rank(), seconds)
         return True
 
-    def _sign(self, group: dist.ProcessGroup, connection: Connection) -> Missing:
-        if self._attendance is None:
-            store = dist.distributed_c10d._get_process_group_store(group)
-            key = f"flexreduce/{connection.name}/positions"
-            self._attendance = Attendance(store, key, group.rank(), group.size())
-        attendance = self._attendance
-        attendance.poll(self._position)
-        self._polls_left -= 1
-        if not self._polls_left:
-            attendance.leave()
-            self._attendance = None
-        return attendance.missing
-
-    def _log_once(self, missing: Missing, ranks: list[int], me: int, seconds: float) -> None:
-        # Most ranks are silent, too, when they have finished and this one is saving the model.
-        is_waiting = (
-            missing.position or load().StepTimer.is_blocked() or 2 * missing.count < len(ranks)
-        )
-        if self._needs_no_report or not missing.count or not is_waiting or me in missing.first:
-            return
-        self._needs_no_report = True
-        cause = "stopped, cut off or gone"
+    def _log_if_held_up(self, missing: Missing, ranks: list[int], me: int, seconds: float) -> None:
         if missing.position:
+            is_held_up = missing.position < self._position
             cause = "stuck or slow, as in loading data, or may have skipped that collective"
-        _LOG.warning(
-            "flexreduce: rank %d has waited %.0f s in a collective of the script or its framework, "
-            "which %s not reached. It may be %s",
-            ranks[me],
-            seconds,
-            name_ranks([ranks[at] for at in missing.first], missing.count),
-            cause,
-        )
+        else:
+            # A rank that has finished does not sign either, so this one must be seen to be waiting.
+            is_held_up = load().StepTimer.is_blocked() and me not in missing.first
+            cause = "stopped, cut off or gone"
+        if missing.count and is_held_up:
+            self._has_logged = True
+            _LOG.warning(
+                "flexreduce: %.0f s ago rank %d issued a collective of the script or its "
+                "framework, which %s not reached. It may be %s",
+                seconds,
+                ranks[me],
+                name_ranks([ranks[at] for at in missing.first], missing.count),
+                cause,
+            )
 
 
 def watch(

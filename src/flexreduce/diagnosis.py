@@ -42,7 +42,8 @@ class Diagnosis:
         slowest_rank: The rank that the others wait for, or None if none stands out.
         slowest_host: Its host's name.
         slowest_phase: Where it loses most: "before forward", "in forward" or "in backward".
-        slowest_extra_seconds: How much longer it works than the others.
+        slowest_extra_seconds: How much longer it works than the ranks that are not slow.
+        nearly_as_slow: Other ranks that are slow too, as on one slow host.
         advice: The one change that would help most.
         ranks: The times of each rank.
     """
@@ -58,6 +59,7 @@ class Diagnosis:
     slowest_host: str | None = None
     slowest_phase: str | None = None
     slowest_extra_seconds: float = 0.0
+    nearly_as_slow: tuple[int, ...] = ()
     advice: str = ""
     ranks: tuple[RankTimes, ...] = ()
 
@@ -80,10 +82,14 @@ class Diagnosis:
     def _slowest(self) -> str:
         if self.slowest_rank is None:
             return "No rank stands out as the slowest."
+        also = ""
+        if count := len(self.nearly_as_slow):
+            ranks = ", ".join(map(str, self.nearly_as_slow[:8])) + ", ..." * (count > 8)
+            also = f" {count} more {'is' if count == 1 else 'are'} nearly as slow ({ranks})."
         return (
             f"The others wait for rank {self.slowest_rank} on {self.slowest_host}, which takes "
             f"{duration(self.slowest_extra_seconds)} longer, and loses that time "
-            f"{self.slowest_phase}."
+            f"{self.slowest_phase}.{also}"
         )
 
     def _skipped(self) -> str:

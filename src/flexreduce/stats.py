@@ -65,7 +65,7 @@ class ModuleUsage:
         used_anywhere: The share in which any rank had.
         marks_per_round: How often autograd added to its gradient, under ``no_sync`` too.
         late_gradients: How many of its gradients missed their bucket.
-        bytes_sent: Its gradients' bytes that travelled, in buckets or afterwards.
+        bytes_sent: Its gradients' bytes that travelled, in buckets or afterwards, unless sparse.
         bytes_skipped: Those that did not, because no rank had them.
     """
 

@@ -31,7 +31,7 @@ def noisy(dice, spread=0.02):
 
 
 @pytest.mark.parametrize("world", [2, 8, 256])
-@pytest.mark.parametrize("every", [1, 4])
+@pytest.mark.parametrize("every", [1, 4, 10])
 def test_a_straggler_is_found_even_if_it_is_slow_only_now_and_then(world, every):
     for seed in range(6):
         dice = random.Random(seed)
@@ -51,7 +51,16 @@ def test_a_straggler_is_found_even_if_it_is_slow_only_now_and_then(world, every)
 def test_a_slow_host_is_named_by_one_of_its_ranks():
     dice = random.Random(0)
     records = job(16, lambda rank, _: [each * (1 + 0.5 * (rank >= 8)) for each in noisy(dice)])
-    assert analyse(records)[0].slowest_host == "node1"
+    found, _ = analyse(records)
+    assert found.slowest_host == "node1" and "7 more are nearly as slow" in str(found)
+    assert sorted([found.slowest_rank, *found.nearly_as_slow]) == list(range(8, 16))
+    assert found.slowest_extra_seconds == pytest.approx(0.05, rel=0.05)
+
+
+@pytest.mark.parametrize("pauses", [1, 4])
+def test_long_pauses_of_any_rank_do_not_hide_a_steady_straggler(pauses):
+    records = job(4, lambda rank, at: [5 * (rank == at < pauses), 0.1 + 0.05 * (rank == 2), 0.1])
+    assert analyse(records)[0].slowest_rank == 2
 
 
 @pytest.mark.parametrize("world", [2, 8])

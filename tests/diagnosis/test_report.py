@@ -59,6 +59,7 @@ def test_a_model_of_any_depth_fits_one_screen_and_loses_no_bytes(layers, heads, 
     assert [row.module for row in rolled] == names and len(whole) == 3 * layers + heads
     assert len(short.splitlines()) <= 24 and all(f"\n{name} " in short for name in names)
     assert ("rolled up" in short) == (rolled != whole) and "rolled up" not in long
+    assert rolled == whole or f"of which {layers} were never used" in short
     assert f"layers.{layers - 1}.experts.1 " in long
     for rows in (rolled, whole):
         assert sum(row.bytes_sent for row in rows) == total.bytes_sent

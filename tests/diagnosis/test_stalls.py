@@ -9,8 +9,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from diagnosis.planted import Planted, step
+from diagnosis.planted import Planted, sharded, step
 from flexreduce import FlexDDP
+from sharded.oracle import needs_support
 from support.faults import listen_to_log
 from support.ranks import run_ranks
 
@@ -39,7 +40,7 @@ def test_a_rank_that_is_stuck_is_named_once_by_each_peer(wait):
         return log
 
     (first,), stuck, (last,) = run_ranks(body, 3)
-    assert not stuck and "rank 0 has waited" in first and "rank 2 has waited" in last
+    assert not stuck and "rank 0 issued" in first and "rank 2 issued" in last
     assert "rank 1 has not reached. It may be stuck" in first
 
 
@@ -73,11 +74,32 @@ def test_ranks_that_are_all_busy_or_have_finished_are_not_named():
     assert not first + second + third and "flexreduce-stall-watch" not in threads
 
 
-def test_the_first_rank_to_finish_a_long_evaluation_is_not_named():
+def test_a_rank_that_finishes_first_is_not_named_and_may_take_the_store_with_it(capfd):
     def body(rank, world):
-        _, log = trained()
-        time.sleep(STALL * (0.9 if rank == 1 else 2.5))
+        store = dist.TCPStore("127.0.0.1", 0, is_master=True) if rank == 0 else None
+        dist.broadcast_object_list(port := [store and store.port])
         dist.destroy_process_group()
+        store = store or dist.TCPStore("127.0.0.1", *port)
+        dist.init_process_group("gloo", store=store, rank=rank, world_size=world)
+        _, log = trained()
+        dist.barrier()
+        time.sleep(0.05 if rank == 0 else 2 * STALL)
+        return log if rank else os._exit(0)
+
+    assert run_ranks(body, 3, may_die=[0])[1:] == [[], []]
+    assert "c10d" not in capfd.readouterr().err
+
+
+@pytest.mark.parametrize("wrap", [FlexDDP, pytest.param(sharded, marks=needs_support)])
+def test_a_rank_that_diagnoses_alone_is_told_why_it_waits(wrap, monkeypatch):
+    monkeypatch.setenv("FLEXREDUCE_STALL_SECONDS", str(STALL))
+
+    def body(rank, world):
+        step(model := wrap(Planted()))
+        log = listen_to_log()
+        time.sleep(2 * STALL * rank)
+        model.diagnose()
         return log
 
-    assert run_ranks(body, 3) == [[]] * 3
+    (line,), _ = run_ranks(body)
+    assert "rank 1 has not reached diagnose(), which every rank must call" in line

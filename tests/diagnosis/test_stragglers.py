@@ -4,10 +4,13 @@ import dataclasses
 import json
 import socket
 import threading
+import time
 
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.distributed.optim import ZeroRedundancyOptimizer
 
 from diagnosis.planted import DELAY, PHASES, Planted, assert_blames, sharded, step
 from flexreduce import Diagnosis, FlexDDP, SyncError
@@ -123,6 +126,47 @@ def test_a_background_threads_collective_does_not_count_as_waiting():
     assert_blames(agreed(body, world=2), 1, "in forward")
 
 
+def test_a_slow_share_of_a_sharded_optimizer_is_named():
+    def body(rank, world):
+        model = FlexDDP(Planted())
+        optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.SGD, lr=0.01)
+        optimizer.optim.register_step_pre_hook(lambda *_: time.sleep(DELAY * rank))
+        for _ in range(STEPS):
+            model().backward()
+            optimizer.step()
+        return model.diagnose()
+
+    assert_blames(agreed(body, world=2), 1, "before forward")
+
+
+def test_a_wait_inside_a_comm_hook_is_no_computing():
+    def blocking_hook(state, bucket):
+        future = allreduce_hook(state, bucket)
+        future.wait()
+        return future
+
+    def body(rank, world):
+        model = FlexDDP(Planted())
+        model.register_comm_hook(None, blocking_hook)
+        for _ in range(STEPS):
+            step(model, "in backward" if rank == 1 else None)
+        return model.diagnose()
+
+    assert_blames(agreed(body, world=2), 1, "in backward")
+
+
+def test_a_rank_is_not_blamed_for_having_more_batches():
+    def body(rank, world):
+        model = FlexDDP(Planted())
+        with model.join():
+            for _ in range(5 + 35 * rank):
+                step(model, "in forward", seconds=0.03)
+        return model.diagnose()
+
+    found = agreed(body, world=2)
+    assert found.slowest_rank is None and 2 <= found.steps <= 4
+
+
 def test_a_subgroup_names_ranks_as_the_job_does():
     def body(rank, world):
         group = dist.new_group([1, 2])
@@ -171,10 +215,11 @@ def test_it_may_be_called_before_any_step_and_not_during_one(wrap, world):
     assert later.steps == 1 and later.slowest_rank is None
 
 
-def test_a_call_on_one_rank_alone_raises_and_says_so():
+@pytest.mark.parametrize("wrap", [FlexDDP, pytest.param(sharded, marks=needs_support)])
+def test_a_call_on_one_rank_alone_raises_and_says_so(wrap):
     def body(rank, world):
-        step(model := FlexDDP(Planted()))
-        with pytest.raises(SyncError, match=r"diagnose\(\)"):
+        step(model := wrap(Planted()))
+        with pytest.raises(SyncError, match=r"diagnose\(\)" if rank == 0 else "out of step"):
             model.diagnose() if rank == 0 else step(model)
 
     run_ranks(body)
@@ -189,6 +234,6 @@ def test_a_sharded_rank_serves_its_peers_while_it_waits_to_diagnose():
         with torch.no_grad():
             for _ in range(2 * rank):
                 model()
-        return model.diagnose()
+        return model.diagnose().steps, sharded(Planted()).diagnose().steps
 
-    assert agreed(body).steps == 1
+    assert agreed(body) == (1, 0)

@@ -112,10 +112,13 @@ def test_a_patch_warns_only_if_the_trainer_trains_with_no_wrapper(tmp_path):
         pose_as_torchrun(rank, world)
         early = default_trainer(tmp_path, lambda _: 0, max_steps=2)
         usual = default_trainer(tmp_path, lambda _: 0, max_steps=2, eval_on_start=True)
+        both = default_trainer(tmp_path, lambda _: 0, max_steps=2)
+        # Accelerate 1.16 does not wrap a model that it has prepared for evaluation.
+        count = warnings_of(lambda: (both.evaluate(), both.train()))
+        assert count == (both.model_wrapped is both.model)
         calls = [early.evaluate, usual.train, usual.train, usual.evaluate]
         assert list(map(warnings_of, calls)) == [0] * 4
         assert isinstance(usual.model_wrapped, flexreduce.FlexDDP)
-        # Accelerate 1.16 does not wrap a model that it has prepared for evaluation.
         assert warnings_of(early.train) == (early.model_wrapped is early.model)
 
     run_ranks(body)

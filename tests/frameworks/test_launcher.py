@@ -38,7 +38,7 @@ def test_it_takes_our_options_under_accelerate_launch(tmp_path):
     launch += " --main_process_port 0"
     options = "--stall-seconds 7 --unused-rounds=0 " + ours.replace("train.py", f"{script} --s -m")
     output = shell(f"{launch} -m flexreduce run {options}", cwd=tmp_path)
-    assert output.count("FlexDDP kept the replicas identical") == 2
+    assert output.count("kept the replicas identical") == 2
     assert output.count("FlexDDP is on, with 2 ranks and reduce_dtype=torch.bfloat16") == 1
     given = "reduce_dtype=torch.bfloat16, stall_seconds=7.0, unused_rounds=0"
     assert output.count(given) == 2 == output.count("['--s', '-m']")

@@ -120,13 +120,13 @@ def check_buffers(models):
         assert all(map(torch.equal, model.train().module.norm.buffers(), theirs))
 
 
-def check_diagnoses(models):
+def check_diagnoses(job, models):
     """Whatever the phase held, all ranks get one answer, and none still counts as blocked."""
     for model in models:
         found = model.diagnose()
         dist.all_gather_object(everyones := [None] * dist.get_world_size(), found)
         assert everyones == [found] * len(everyones) and found.steps <= model.stats().rounds
-        assert found.steps > 0 or model.stats().rounds <= 1
+        assert found.steps or model.stats().rounds <= 1 or any(each.join for each in job.phases)
         assert min(found.compute_seconds, found.waiting_seconds, found.communication_seconds) >= 0
     assert not load().StepTimer.is_blocked()
 
@@ -172,7 +172,7 @@ def train(job, rank, world):
             freeze([model.module for model in models], phase.frozen)
             results.append([])
             run_phase(job, phase, models, rank, results[-1])
-            check_diagnoses(models)
+            check_diagnoses(job, models)
         check_buffers(models)
     assert all(any(words in text for words in EXPECTED_WARNINGS) for text in warned), warned
     return results, replay(job) if rank == 0 else None

@@ -14,6 +14,8 @@ from flexreduce.errors import RankLostError
 if TYPE_CHECKING:
     from flexreduce._C import StepTimer
 
+DIAGNOSE_CALL = "diagnose(), which every rank must call"  # For the message about a stall.
+
 
 def _encode(rank: int, timer: "StepTimer", remedies: Remedies) -> str:
     """Times travel as whole microseconds, which keeps a rank's line near 2 kB."""

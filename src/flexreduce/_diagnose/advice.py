@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from flexreduce._diagnose.analysis import PHASES
+from flexreduce._diagnose.analysis import LEAST_STEPS, PHASES
 from flexreduce.diagnosis import Diagnosis
 from flexreduce.stats import Stats
 
@@ -17,8 +17,8 @@ _FOR_SLOWEST_RANK = dict(
     zip(
         PHASES,
         [
-            "speed up what rank {} does between steps: its data loading, and any logging or "
-            "saving that it does alone",
+            "speed up what rank {} does between steps: its data loading, its optimizer step, and "
+            "any logging or saving that it does alone",
             "find out why the forward of rank {} is slow: it may get longer inputs or more layers, "
             "or its device may be throttled or shared",
             "find out why the backward of rank {} is slow: it may get longer inputs, more layers "
@@ -28,7 +28,7 @@ _FOR_SLOWEST_RANK = dict(
     )
 )
 _FOR_UNEVEN_WORK = (
-    "even out the work of a step, since the ranks take turns at being last: give them batches of "
+    "even out the work of a step, since no one rank causes the waiting: give the ranks batches of "
     "similar length, and one seed for choices such as LayerDrop's"
 )
 _FOR_OWN_COLLECTIVES = "issue fewer collectives of your own in each step, as for logging"
@@ -48,8 +48,8 @@ class Remedies(NamedTuple):
 
 SHARDED_REMEDIES = Remedies(
     before_forward=_FOR_OWN_COLLECTIVES,
-    forward="gather fewer bytes, with MixedPrecisionPolicy(param_dtype=torch.bfloat16), or start "
-    "the gathers sooner, with set_modules_to_forward_prefetch()",
+    forward="start the gathers sooner, with set_modules_to_forward_prefetch(), or if they are in "
+    "fp32, halve them with MixedPrecisionPolicy(param_dtype=torch.bfloat16)",
     backward="communicate less in backward, as far as memory allows: pass "
     "reshard_after_forward=False, or accumulate under set_requires_gradient_sync(False)",
 )
@@ -58,7 +58,10 @@ SHARDED_REMEDIES = Remedies(
 def wrapper_remedies(stats: Stats, wire_dtype: torch.dtype, broadcasts_buffers: bool) -> Remedies:
     before_forward = _FOR_OWN_COLLECTIVES
     if broadcasts_buffers:
-        before_forward = f"pass broadcast_buffers=False if the model allows, and {before_forward}"
+        before_forward = (
+            "if the model allows, pass broadcast_buffers=False (Trainer calls it "
+            f"ddp_broadcast_buffers), and {before_forward}"
+        )
     forward = "issue fewer collectives in the model's forward and loss, such as SyncBatchNorm's"
     backward = (
         "synchronise less often, with larger batches or by accumulating gradients under no_sync()"
@@ -74,7 +77,7 @@ def choose_advice(
     diagnosis: Diagnosis, communication_by_phase: Sequence[float], remedies: Sequence[Remedies]
 ) -> str:
     """`remedies` are by rank."""
-    if not diagnosis.step_seconds:
+    if diagnosis.steps < LEAST_STEPS:
         return "Call diagnose() again after a few more training steps."
     gains = {_FOR_UNEVEN_WORK: diagnosis.waiting_seconds}
     if diagnosis.slowest_phase is not None:

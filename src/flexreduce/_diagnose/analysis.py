@@ -16,7 +16,8 @@ PHASES = ("before forward", "in forward", "in backward")
 # A rank stands out only if it takes longer than the others by this share of a step, and this much.
 _LEAST_SHARE, _LEAST_SECONDS = 0.1, 0.001
 _LEAST_STANDARD_ERRORS = 4
-_LEAST_DELAYS = 4
+_LEAST_DELAYS = 3
+LEAST_STEPS = 3  # To tell a slow rank from chance.
 _MOST_PAUSES, _PAUSE_IN_STEPS = 2, 3
 
 
@@ -43,13 +44,8 @@ def _length(ranks: Sequence[Step]) -> float:
 
 
 def _shared_steps(records: Sequence[RankRecord]) -> _Steps:
-    """Leaves out the odd long step, as of a warm-up, an evaluation or a checkpoint."""
     rounds = sorted(set.intersection(*(set(record.steps) for record in records)))
-    steps = sorted(([record.steps[each] for record in records] for each in rounds), key=_length)
-    for _ in range(_MOST_PAUSES):
-        if steps and _length(steps[-1]) > _PAUSE_IN_STEPS * median(map(_length, steps)):
-            steps.pop()
-    return steps
+    return [[record.steps[each] for record in records] for each in rounds]
 
 
 def _least_blocked(ranks: Sequence[Step]) -> list[float]:
@@ -75,7 +71,7 @@ def _leads(values: Sequence[float]) -> list[float]:
 def _stands_out(leads_by_step: Sequence[Sequence[float]], position: int, least: float) -> bool:
     """Ranks that draw their own graphs take turns at being last, and none of those is to blame."""
     own = [leads[position] for leads in leads_by_step]
-    if len(own) < 3 or fmean(own) < least:
+    if len(own) < LEAST_STEPS or fmean(own) < least:
         return False
     if fmean(own) >= _LEAST_STANDARD_ERRORS * stdev(own) / math.sqrt(len(own)):
         return True
@@ -95,12 +91,17 @@ def _with_slowest_rank(diagnosis: Diagnosis, steps: _Steps) -> Diagnosis:
         sum(_leads([step.computing[phase] for step in ranks])[position] for ranks in steps)
         for phase in range(len(PHASES))
     ]
+    # With several slow ranks, as on one slow host, the slowest is hardly ahead of the next.
+    works = [fmean(sum(step.computing) for step in own) for own in zip(*steps, strict=True)]
+    nearly_as_long = works[position] - (works[position] - min(works)) / 4
+    slow = [at for at, work in enumerate(works) if work >= nearly_as_long]
     return replace(
         diagnosis,
         slowest_rank=diagnosis.ranks[position].rank,
         slowest_host=diagnosis.ranks[position].host,
         slowest_phase=PHASES[leads_by_phase.index(max(leads_by_phase))],
-        slowest_extra_seconds=mean_leads[position],
+        slowest_extra_seconds=works[position] - fmean(w for w in works if w < nearly_as_long),
+        nearly_as_slow=tuple(diagnosis.ranks[at].rank for at in slow if at != position),
     )
 
 
@@ -110,11 +111,7 @@ def _times_of(record: RankRecord, steps: Sequence[Step]) -> RankTimes:
     return RankTimes(record.rank, record.host, before, forward, backward, blocked)
 
 
-def analyse(records: Sequence[RankRecord]) -> tuple[Diagnosis, list[float]]:
-    """Returns a diagnosis with no advice, and an estimate of the communication in each phase."""
-    steps = _shared_steps(records)
-    if not steps:
-        return Diagnosis(), [0.0] * len(PHASES)
+def _analyse(records: Sequence[RankRecord], steps: _Steps) -> tuple[Diagnosis, list[float]]:
     everyones = [step for ranks in steps for step in ranks]
     computing = fmean(sum(step.computing) for step in everyones)
     blocked = fmean(sum(step.blocked) for step in everyones)
@@ -132,3 +129,17 @@ def analyse(records: Sequence[RankRecord]) -> tuple[Diagnosis, list[float]]:
     if len(records) > 1:
         diagnosis = _with_slowest_rank(diagnosis, steps)
     return diagnosis, [fmean(each) for each in zip(*map(_least_blocked, steps), strict=True)]
+
+
+def analyse(records: Sequence[RankRecord]) -> tuple[Diagnosis, list[float]]:
+    """Returns a diagnosis with no advice, and an estimate of the communication in each phase."""
+    steps = _shared_steps(records)
+    if not steps:
+        return Diagnosis(), [0.0] * len(PHASES)
+    longest_usual = _PAUSE_IN_STEPS * median(map(_length, steps))
+    usual = [ranks for ranks in steps if _length(ranks) <= longest_usual]
+    # The odd long step is a warm-up, an evaluation or a checkpoint. More of them are part of the
+    # job, but must not hide a rank that is slow in all the others.
+    choices = [usual] if len(steps) - len(usual) <= _MOST_PAUSES else [steps, usual]
+    results = [_analyse(records, each) for each in choices]
+    return next((each for each in results if each[0].slowest_rank is not None), results[0])

@@ -22,36 +22,45 @@ _ADVICE = (
 )
 
 
+def _count_rounds() -> int:
+    return int(load().StepTimer.steps_ended()) if _engine.is_installed() else 0
+
+
 class UseWatch:
     """Frameworks wrap nothing to evaluate, or to train a model that they have wrapped before.
 
-    So until the process has a model of ours, a block is excused if its first forward has grad mode
-    off. From then on it is excused unless it steps an optimizer and runs no round.
+    So a block that steps an optimizer is excused if a round has run in it. Any other is excused if
+    the process has a model of ours already, or if its first forward has grad mode off.
     """
 
     def __init__(self) -> None:
         self._is_excused = _engine.is_installed()
-        self._rounds_before = load().StepTimer.steps_ended() if self._is_excused else None
-        if self._is_excused:
-            self._hook = register_optimizer_step_pre_hook(self._note_optimizer_step)
-        else:
-            self._hook = register_module_forward_pre_hook(self._note_first_forward)
+        self._rounds_before = _count_rounds()
+        self._step_hook = register_optimizer_step_pre_hook(self._note_optimizer_step)
+        self._forward_hook = None
+        if not self._is_excused:
+            self._forward_hook = register_module_forward_pre_hook(self._note_first_forward)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _note_first_forward(self, *unused: Any) -> None:
         self._is_excused = not torch.is_grad_enabled()
-        self.stop()
+        self._remove_forward_hook()
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _note_optimizer_step(self, *unused: Any) -> None:
-        self._is_excused = load().StepTimer.steps_ended() != self._rounds_before
+        self._is_excused = _count_rounds() > self._rounds_before
+
+    def _remove_forward_hook(self) -> None:
+        if self._forward_hook:
+            self._forward_hook.remove()
 
     def note_use(self, *unused: Any) -> None:
         self._is_excused = True
         self.stop()
 
     def stop(self) -> None:
-        self._hook.remove()
+        self._remove_forward_hook()
+        self._step_hook.remove()
 
     def warn_if_unused(self) -> None:
         is_distributed = launched_size() > 1 or (

@@ -60,7 +60,8 @@ def _parse(argv: Sequence[str]) -> tuple[list[str], dict[str, str]]:
         "--unused-rounds",
         type=_count,
         metavar="N",
-        help="after how many steps to warn of unused parameters, or 0 for never (default: 100)",
+        help="after how many synchronising backwards to warn of unused parameters, or 0 for never "
+        "(default: 100)",
     )
     parser.add_argument("-m", dest="is_module", action="store_true", help="run a module by name")
     parser.add_argument(

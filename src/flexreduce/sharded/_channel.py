@@ -29,6 +29,7 @@ class Waiting:
     round: int = 1  # Counts the backwards that reduce.
     # That of the collective which this rank is about to issue.
     group: dist.ProcessGroup | None = None
+    call: str | None = None  # As for a RollCall.
 
 
 class _Reporter:
@@ -37,7 +38,7 @@ class _Reporter:
 
     def still_waiting(self, seconds: float, peer: int) -> str | None:
         # The user may have made a group with a long timeout for the sake of this very wait.
-        group = self._waiting.group
+        group, self._roll_call.call = self._waiting.group, self._waiting.call
         least_timeout = 0 if group is None else group_timeout(group, self._home)
         return self._roll_call.still_waiting(self._waiting.round, seconds, peer, least_timeout)
 

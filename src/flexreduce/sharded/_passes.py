@@ -1,7 +1,7 @@
 """Follows the forwards and backwards of the sharded models that one set of ranks holds."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from enum import Enum, auto
 from typing import TYPE_CHECKING, ClassVar
 
@@ -12,7 +12,7 @@ from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
 from flexreduce import _engine
 from flexreduce._build import load
 from flexreduce._connect.peers import global_ranks
-from flexreduce._diagnose import diagnose
+from flexreduce._diagnose import DIAGNOSE_CALL, diagnose
 from flexreduce._diagnose.advice import SHARDED_REMEDIES
 from flexreduce.diagnosis import Diagnosis
 from flexreduce.errors import PeerBackwardError, SyncError
@@ -75,6 +75,8 @@ class Passes:
         for unit in root.convert_tree(self):
             self.server.add_unit(unit)
         self._models[key] = root
+        # The steps so far were those of other models.
+        self.timer = load().StepTimer(self.server.channel.home)
         self._has_models_on_any_rank = True
 
     # Forward.
@@ -143,7 +145,8 @@ class Passes:
         members, phase = self._members[group], self.server.phase
         if len(members) < 2:
             return
-        self.server.channel.waiting.group = group
+        waiting = self.server.channel.waiting
+        waiting.group, waiting.call = group, "a collective of the script or its framework"
         subject = f"{name} among {len(members)} ranks"
         if phase is not Phase.OUTSIDE:
             running = [unit for unit in self.server.units.values() if unit.is_in_forward]
@@ -153,7 +156,7 @@ class Passes:
         # Outside a pass, the ranks that are not in the group may never post a request.
         elif members == ranks and self._has_models_on_any_rank:
             self._meet_outside_pass(subject)
-        self.server.channel.waiting.group = None
+        waiting.group = waiting.call = None
 
     def _meet_outside_pass(self, subject: str) -> None:
         mine = Request(Phase.OUTSIDE, Need.COLLECTIVE, models=[*self._models])
@@ -187,9 +190,15 @@ class Passes:
                 f"diagnose() was called during a forward or backward on rank {rank}: call it "
                 "between steps"
             )
-        self.server.leave_pass()
-        self._meet_outside_pass("diagnose()")  # A peer may still need this rank's shards.
-        return diagnose(rank, self.timer, SHARDED_REMEDIES, channel.exchange)
+
+        def exchange(line: str) -> Sequence[str]:
+            channel.waiting.call = DIAGNOSE_CALL
+            self.server.leave_pass()
+            self._meet_outside_pass("diagnose()")  # A peer may still need this rank's shards.
+            channel.waiting.call = None
+            return channel.exchange(line)
+
+        return diagnose(rank, self.timer, SHARDED_REMEDIES, exchange)
 
     # What the user does to parameters.
 

@@ -54,13 +54,13 @@ class Callback:
     """Goes before Lightning's Callback among a class's bases."""
 
     def on_train_batch_end(self, trainer: Any, *unused: Any, **ignored: Any) -> None:
-        # All ranks must take part, so this counts batches, which they share, and not loggers.
-        period = trainer.log_every_n_steps * trainer.accumulate_grad_batches
-        if period == 0 or (trainer.fit_loop.total_batch_idx + 1) % period != 0:
+        # This is the count by which Lightning logs. `global_step` counts each optimizer's steps.
+        step, period = trainer.fit_loop.epoch_loop._batches_that_stepped, trainer.log_every_n_steps
+        if period == 0 or (step + 1) % period != 0 or trainer.fit_loop._should_accumulate():
             return
-        if figures := _figures.figures(trainer.model):
+        if figures := _figures.figures(trainer.model):  # Ranks with no logger take part too.
             for logger in trainer.loggers:  # They write on rank 0 only.
-                logger.log_metrics(figures, step=max(0, trainer.global_step - 1))
+                logger.log_metrics(figures, step=step)
 
     def on_train_end(self, trainer: Any, *unused: Any) -> None:
         _figures.log_diagnosis(trainer.model, 'pass strategy="flexddp" to the Trainer')
