@@ -28,6 +28,8 @@ from flexreduce._roll_call import (
 )
 
 _LOG = logging.getLogger("flexreduce")
+# As late as still gives an answer by `stall_seconds`, so that a long step costs the store nothing.
+_POLLS_BEFORE_CALLING = POLLS_PER_STALL - POLLS_TO_ANSWER - 1
 _WATCHES: weakref.WeakKeyDictionary[Connection, "_StallWatch"] = weakref.WeakKeyDictionary()
 
 
@@ -88,7 +90,8 @@ class _StallWatch(StoreThread):
         key = f"flexreduce/{connection.name}/positions"
         attendance = self._attendance or Attendance(store, key, group.rank(), group.size())
         # A rank with no collective of the user's since its last round can only be waited for.
-        if not is_idle or not (self._position[1] or attendance.is_being_called()):
+        calls = self._position[1] > 0 and seconds >= _POLLS_BEFORE_CALLING * self._poll_seconds
+        if not is_idle or not (calls or attendance.is_being_called()):
             if self._attendance:
                 attendance.leave()
             self._attendance = None

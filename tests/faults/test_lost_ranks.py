@@ -107,6 +107,8 @@ def test_a_slow_rank_is_logged_and_training_goes_on():
         while threading.active_count() > threads:
             time.sleep(0.1)
         dist.barrier()
+        subject.check_steps(1)
+        time.sleep(0.6)  # A long wait at that barrier has a roll call too, until the next poll.
         keys = dist.distributed_c10d._get_default_store().list_keys()
         assert keys and not [key for key in keys if "flexreduce" in key]
         return log
