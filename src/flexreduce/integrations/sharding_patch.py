@@ -28,7 +28,7 @@ class ShardingPatch:
     """Lasts from its creation until ``undo``. What was sharded meanwhile stays ours."""
 
     def __init__(self, on_shard: Callable[[bool], None]) -> None:
-        """`on_shard` is called after either FSDP has sharded a module, with whether it is ours."""
+        """`on_shard` is called for each module given to either FSDP, with whether it is ours."""
         # This is imported here because DDP's patch is made while torch is still being imported.
         from torch.distributed.fsdp import FullyShardedDataParallel
 
@@ -45,31 +45,30 @@ class ShardingPatch:
 
         @functools.wraps(original)
         def call(*args: Any, **kwargs: Any) -> None:
-            self._on_shard(replacement(original, *args, **kwargs))
+            replacement(original, *args, **kwargs)
 
         setattr(owner, name, call)
         self._undoing.callback(setattr, owner, name, original)
 
-    @staticmethod
-    def _construct_old_fsdp(original: Any, *args: Any, **kwargs: Any) -> bool:
+    def _construct_old_fsdp(self, original: Any, *args: Any, **kwargs: Any) -> None:
         _warn_once(_OLD_FSDP_ADVICE)
+        self._on_shard(False)
         original(*args, **kwargs)
-        return False
 
-    @staticmethod
-    def _take_over(original: Any, *args: Any, **kwargs: Any) -> bool:
+    def _take_over(self, original: Any, *args: Any, **kwargs: Any) -> None:
         from flexreduce.sharded._support import reason_to_refuse
 
         original(*args, **kwargs)
         if reason := reason_to_refuse():
             # An error would break a script that uses the patch for DDP, and FSDP2 beside it.
             _warn_once(f"{reason}. Until then, this model trains on torch's own FSDP2.")
-            return False
+            self._on_shard(False)
+            return
         from flexreduce.sharded._state import take_over
 
         state, _, _, mesh_info = args[:4]
         take_over(state, mesh_info.mesh)
-        return True
+        self._on_shard(True)
 
     def undo(self) -> None:
         self._undoing.close()

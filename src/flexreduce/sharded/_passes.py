@@ -20,7 +20,7 @@ from flexreduce.sharded import _models
 from flexreduce.sharded._channel import MeshChannel
 from flexreduce.sharded._requests import Need, Phase, Request
 from flexreduce.sharded._server import Server
-from flexreduce.sharded._timing import Blocked
+from flexreduce.sharded._timing import Blocked, count_gradient_bytes
 from flexreduce.sharded._unit import Unit
 
 if TYPE_CHECKING:
@@ -295,20 +295,10 @@ class Passes:
                 root.end_backward()
                 self._awaiting_backward.discard(root)
         if not failures:
-            self._end_step([unit for root in roots for unit in root.units])
+            sent, skipped = count_gradient_bytes(roots, self.server.runner.reduced)
+            self.timer.end_step(self.server.channel.waiting.round - 1, sent, skipped)
         elif not has_raised:
             raise PeerBackwardError(
                 f"backward raised on {failures[0]}, so this step's gradients are incomplete. Call "
                 "zero_grad() on every rank, then repeat or skip the step"
             )
-
-    def _end_step(self, units: list[Unit]) -> None:
-        sent = skipped = 0
-        for unit in units:
-            reduced = self.server.runner.reduced.get(unit.number, 0)
-            for at, size in enumerate(unit.gradient_bytes):
-                if reduced >> at & 1:
-                    sent += size
-                elif unit.fsdp_params[at].sharded_param.requires_grad:
-                    skipped += size
-        self.timer.end_step(self.server.channel.waiting.round - 1, sent, skipped)

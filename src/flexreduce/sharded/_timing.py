@@ -1,6 +1,11 @@
-"""Shows the step timers where a sharded model is held up by its communication."""
+"""What a sharded model tells its step timer: where it is blocked, and what it has sent."""
+
+from typing import TYPE_CHECKING
 
 from flexreduce._build import load
+
+if TYPE_CHECKING:
+    from flexreduce.sharded._state import State
 
 
 class Blocked:
@@ -14,3 +19,15 @@ class Blocked:
 
     def __exit__(self, *unused: object) -> None:
         load().StepTimer.end_blocked()
+
+
+def count_gradient_bytes(roots: list["State"], reduced: dict[int, int]) -> tuple[int, int]:
+    """Returns those sent and those skipped. `reduced` has a bit mask for each unit's number."""
+    sent = skipped = 0
+    for unit in (unit for root in roots for unit in root.units):
+        for at, size in enumerate(unit.gradient_bytes):
+            if reduced.get(unit.number, 0) >> at & 1:
+                sent += size
+            elif unit.fsdp_params[at].sharded_param.requires_grad:
+                skipped += size
+    return sent, skipped
