@@ -11,6 +11,8 @@ from support.ranks import run_ranks
 
 pytestmark = pytest.mark.usefixtures("transport")
 STEPS = int(os.environ.get("SOAK_STEPS", "10000"))
+# torch's flight recorder grows by 2.5 MB until it holds 2,000 collectives, which takes 300 steps.
+WARM_UP_STEPS = 500
 
 
 def resources():
@@ -47,11 +49,11 @@ def test_memory_is_flat_over_many_steps_of_changing_graphs():
     def body(rank, world):
         subject = Subject(rank, world)
         optimizer, sizes = torch.optim.AdamW(subject.raw.parameters(), lr=1e-4), []
-        for step in range(STEPS + 1):
+        for step in range(WARM_UP_STEPS + STEPS + 1):
             subject.run(kinds[step % 7 % 4].step, step)
             optimizer.step()
             optimizer.zero_grad()
-            if step % (STEPS // 10) == 0:
+            if step >= WARM_UP_STEPS and (step - WARM_UP_STEPS) % (STEPS // 10) == 0:
                 subject.model.diagnose()
                 sizes.append(resident_megabytes())
         subject.model.check_replicas()
