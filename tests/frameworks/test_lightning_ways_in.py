@@ -1,15 +1,19 @@
 """Lightning's strategy names, its spawned ranks, its YAML files and the callback."""
 
 import importlib
+import pickle
 import re
 import sys
 from pathlib import Path
 
 import pytest
+import torch
+from lightning.fabric.plugins.environments import LightningEnvironment
 
 import flexreduce.integrations.lightning as ours
 from support.frameworks import logged_scalars
 from support.launch import ROOT, run
+from support.ranks import run_ranks
 
 JOB = Path(__file__).with_name("lightning_job.py")
 
@@ -50,6 +54,17 @@ print(isinstance(Trainer(strategy="flexddp").strategy, FlexDDPStrategy))
 def test_a_bad_option_raises_before_any_rank_starts():
     with pytest.raises(ValueError, match="reduce_dtype must be"):
         ours.FlexDDPStrategy(reduce_dtype="bf17")
+
+
+def test_a_strategy_pickled_without_our_options_wraps_in_flexddp():
+    def body(rank, world):
+        earlier = ours.FlexDDPFabricStrategy(parallel_devices=[torch.device("cpu")] * world)
+        earlier.cluster_environment = LightningEnvironment()
+        del earlier._flex_options
+        wrapped = pickle.loads(pickle.dumps(earlier)).setup_module(torch.nn.Linear(2, 2))
+        return type(wrapped).__name__
+
+    assert run_ranks(body) == ["FlexDDP"] * 2
 
 
 def test_spawned_ranks_get_flexddp_from_a_patch_or_by_name(tmp_path):

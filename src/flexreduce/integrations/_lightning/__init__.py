@@ -3,6 +3,7 @@
 The two packages hold separate copies of the same classes, and neither accepts the other's.
 """
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -15,6 +16,9 @@ from flexreduce.integrations.patching import patch
 
 class Strategy:
     """Goes before a DDPStrategy among a class's bases."""
+
+    # A strategy that an earlier release pickled has no options of its own.
+    _flex_options: Mapping[str, Any] = {}
 
     # Lightning's command line reads this signature, to know what a YAML file may set.
     def __init__(
