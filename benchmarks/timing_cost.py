@@ -16,7 +16,7 @@ from torch import nn
 from flexreduce import FlexDDP, fully_shard
 from flexreduce._build import load
 from flexreduce.sharded._passes import Passes
-from flexreduce.sharded._timing import Blocked
+from flexreduce.sharded._timing import Blocked, count_gradient_bytes
 
 LAYERS = 8
 WAITS_IN_A_ROUND = 4  # For the buffers, the plan, the close and one collective of the user's.
@@ -68,8 +68,8 @@ def measure(width: int, is_sharded: bool) -> None:
         ) as spy:
             step()
         (passes,), waits = Passes.all(), spy.call_count
-        units = list(passes.server.units.values())[-LAYERS - 1 :]
-        counting_bytes = microseconds(lambda: passes._end_step(units), 200)
+        roots, reduced = [model._get_fsdp_state()], passes.server.runner.reduced
+        counting_bytes = microseconds(lambda: count_gradient_bytes(roots, reduced), 200)
     cost = microseconds(calls_of_a_step(waits), 200) + counting_bytes
     print_row(f"{'fully_shard' if is_sharded else 'FlexDDP'}, width {width}", step_time, cost)
 
