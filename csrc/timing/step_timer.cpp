@@ -16,6 +16,8 @@ constexpr size_t kStepsKept = 32;
 constexpr int64_t kSamplingPeriod = 7;
 // A step with more unread marks is given up, so that a loop with no forward cannot pile them up.
 constexpr size_t kMostUnreadMarks = 16384;
+// torch 2.16 calls this value TIMING, and deprecates its older name, BACKEND_DEFAULT.
+constexpr auto kEnableTiming = static_cast<c10::EventFlag>(1);
 
 struct TimerList {
   // It is never destroyed, since autograd's threads may outlive the statics.
@@ -124,7 +126,7 @@ void StepTimer::mark(std::optional<TimedStep> ended_step) noexcept {
   if (device_.is_cpu()) return read_marks();
   try {
     if (spare_events_.empty()) {
-      spare_events_.emplace_back(device_.type(), c10::EventFlag::BACKEND_DEFAULT);
+      spare_events_.emplace_back(device_.type(), kEnableTiming);
     }
     added.event = std::move(spare_events_.back());
     spare_events_.pop_back();
