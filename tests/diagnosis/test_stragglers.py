@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.distributed.fsdp import MixedPrecisionPolicy
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
 from diagnosis.planted import DELAY, PHASES, Planted, assert_blames, sharded, step
@@ -237,3 +238,23 @@ def test_a_sharded_rank_serves_its_peers_while_it_waits_to_diagnose():
         return model.diagnose().steps, sharded(Planted()).diagnose().steps
 
     assert agreed(body) == (1, 0)
+
+
+@needs_support
+@pytest.mark.parametrize(
+    ("dtypes", "itemsize"),
+    [
+        ({}, 4),
+        ({"param_dtype": torch.bfloat16}, 2),
+        ({"param_dtype": torch.bfloat16, "reduce_dtype": torch.float32}, 4),
+    ],
+)
+def test_sharded_bytes_are_counted_in_the_type_that_is_reduced(dtypes, itemsize):
+    def body(rank, world):
+        model = sharded(Planted(), mp_policy=MixedPrecisionPolicy(**dtypes))
+        for _ in range(3):
+            step(model)
+        return model.diagnose()
+
+    found, layer = agreed(body), (8 * 8 + 8) * itemsize
+    assert (found.bytes_sent, found.bytes_skipped) == (3 * layer, layer)

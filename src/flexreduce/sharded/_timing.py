@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING
 from flexreduce._build import load
 
 if TYPE_CHECKING:
+    from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
+
     from flexreduce.sharded._state import State
 
 
@@ -19,6 +21,13 @@ class Blocked:
 
     def __exit__(self, *unused: object) -> None:
         load().StepTimer.end_blocked()
+
+
+def gradient_size(param: "FSDPParam") -> int:
+    """The bytes of the whole gradient, in the type in which it is reduced."""
+    policy = param.mp_policy
+    dtype = policy.reduce_dtype or policy.param_dtype or param.sharded_param.dtype
+    return param._orig_size.numel() * dtype.itemsize
 
 
 def count_gradient_bytes(roots: list["State"], reduced: dict[int, int]) -> tuple[int, int]:

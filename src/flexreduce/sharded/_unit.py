@@ -23,7 +23,7 @@ from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
 from torch.distributed.tensor import DTensor
 
 from flexreduce.sharded._gloo import AllToAllReduceScatter
-from flexreduce.sharded._timing import Blocked
+from flexreduce.sharded._timing import Blocked, gradient_size
 
 if TYPE_CHECKING:
     from flexreduce.sharded._passes import Passes
@@ -70,11 +70,7 @@ class Unit(FSDPParamGroup):
         assert isinstance(group, Unit)
         group._passes, group.state, group._awaiting_all_reduce = passes, state, 0
         group._version_gathered = group._shards_version()
-        dtype = group.mp_policy.reduce_dtype or group.mp_policy.param_dtype
-        group.gradient_bytes = [
-            param._orig_size.numel() * (dtype or param.sharded_param.dtype).itemsize
-            for param in group.fsdp_params
-        ]
+        group.gradient_bytes = [gradient_size(param) for param in group.fsdp_params]
         if (
             type(group._reduce_scatter_comm) is DefaultReduceScatter
             and group.device.type == "cpu"
