@@ -271,9 +271,14 @@ void TensorMover::keep_leftovers() {
   const at::NoGradGuard no_grad;
   for (size_t index = 0; index < entries_.size(); ++index) {
     const Entry& entry = entries_[index];
-    if (!entry.is_published || !entry.rest.defined()) continue;
     Parameter& parameter = registry_[index];
-    if (!parameter.grad().defined()) continue;
+    // A rank whose backward raised publishes nothing, and the user may hold the first `.grad`.
+    if (entry.is_aside && !entry.is_published && !entry.is_sent_fresh && parameter.is_agreed) {
+      const at::Tensor late = parameter.grad();
+      parameter.grad() = late.defined() ? add_parts(entry.sent, late) : entry.sent;
+      parameter.is_fresh = false;
+    }
+    if (!entry.is_published || !entry.rest.defined() || !parameter.grad().defined()) continue;
     if (!entry.sent.defined() && !parameter.is_fresh) {
       parameter.grad() = entry.rest.add_(parameter.grad());
     } else {

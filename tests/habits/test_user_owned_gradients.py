@@ -1,5 +1,7 @@
 """The user reads `.grad`'s memory through something else, which must go on showing the gradient."""
 
+from contextlib import ExitStack
+
 import numpy as np
 import pytest
 import torch
@@ -21,7 +23,7 @@ from combinations.steps import (
     scenario,
     two_wrappers,
 )
-from flexreduce import SyncError
+from flexreduce import PeerBackwardError, SyncError
 
 SHUFFLED = (3, 5, 0, 4, 1, 2)  # It makes the wrapper regroup its buckets.
 
@@ -98,6 +100,41 @@ def test_a_flat_buffer_receives_a_comm_hooks_result(rank):
     model = rank.wrap(Stack())
     model.register_comm_hook(None, allreduce_hook)
     check_flat_buffer(rank, model, shuffled)
+
+
+@pytest.mark.parametrize("failure", ["after the late gradient", "as it is added"])
+def test_a_flat_buffer_outlasts_a_backward_that_fails_with_a_late_gradient(failure, transport):
+    def body(rank):
+        model = rank.wrap(Stack())
+        parameters, layer = list(model.parameters()), bare(model).layers[5]
+        flat = place_in_flat_buffer(parameters, lambda part: part)
+        placed = [each.grad for each in parameters]
+
+        def fail(_):
+            if rank.index == 0:
+                raise MemoryError
+
+        def add_more_and_fail(grad):
+            with torch.enable_grad():
+                loss = layer(grad).sum()
+                edge = torch.autograd.graph.get_gradient_edge(next(layer.parameters()))
+            with ExitStack() as hooks:
+                if failure == "as it is added":
+                    hooks.enter_context(edge.node.register_prehook(fail))
+                loss.backward()
+            fail(grad)
+
+        for _ in range(3):
+            plain(model, rank.index)
+        with pytest.raises(PeerBackwardError if rank.index else MemoryError):
+            model(batch(rank.index), inserted(in_backward(add_more_and_fail), 1)).sum().backward()
+        assert all(each.grad is grad for each, grad in zip(parameters, placed, strict=True))
+        flat.zero_()
+        plain(model, rank.index)
+        require_exact(model, plain, range(rank.world))
+        assert torch.equal(flat, torch.cat([each.grad.flatten() for each in parameters]))
+
+    run_scenario(body)
 
 
 ALIASES = {
