@@ -2,9 +2,11 @@
 
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/_foreach_copy.h>
-#include <ATen/ops/_foreach_mul.h>
 #include <ATen/ops/_foreach_zero.h>
 #include <ATen/ops/from_blob.h>
+#include <ATen/ops/full.h>
+#include <ATen/ops/mul.h>
+#include <ATen/ops/scalar_tensor.h>
 
 #include <vector>
 
@@ -20,43 +22,44 @@ at::Tensor borrow_elements(const void* data, int64_t count, c10::Device device,
       .make_tensor();
 }
 
+// A tensor by which ATen multiplies in the type that the kernels would, and rounds once.
+at::Tensor scale_as_tensor(c10::Device device, c10::ScalarType from, c10::ScalarType to,
+                           double scale) {
+  const c10::ScalarType math = from == at::kDouble || to == at::kDouble ? at::kDouble : at::kFloat;
+  if (from == to || from == math) return at::scalar_tensor(scale, math);
+  // Only a tensor with a dimension widens the type in which a product is computed.
+  return at::full({1}, scale, c10::TensorOptions(math).device(device));
+}
+
 }  // namespace
 
 void aten_pack(c10::Device device, c10::ScalarType from, c10::ScalarType to, double scale,
                c10::ArrayRef<Span> spans) {
-  std::vector<at::Tensor> missing, sources, targets, in_place;
+  std::vector<at::Tensor> missing, sources, targets;
   for (const Span& span : spans) {
-    if (span.count == 0) continue;
+    if (span.count == 0 || (span.source == span.target && scale == 1)) continue;
     at::Tensor target = borrow_elements(span.target, span.count, device, to);
     if (span.source == nullptr) {
       missing.push_back(std::move(target));
-    } else if (span.source == span.target) {
-      in_place.push_back(std::move(target));
     } else {
-      sources.push_back(borrow_elements(span.source, span.count, device, from));
+      sources.push_back(span.source == span.target
+                            ? target
+                            : borrow_elements(span.source, span.count, device, from));
       targets.push_back(std::move(target));
     }
   }
   if (!missing.empty()) at::_foreach_zero_(missing);
+  if (targets.empty()) return;
 
-  // A cast that loses bits comes after the scaling, as in the kernels, at the cost of temporaries.
-  const c10::ScalarType wider = c10::promoteTypes(from, to);
-  if (wider == to) {
-    in_place.insert(in_place.end(), targets.begin(), targets.end());
-  } else if (scale != 1 && !sources.empty()) {
-    for (at::Tensor& source : sources) source = source.to(wider);
-    sources = at::_foreach_mul(sources, scale);
-  }
   // The kernels round a double to a half type by way of float. From torch 2.16, ATen does not.
   if (from == at::kDouble && c10::elementSize(to) == 2) {
-    for (at::Tensor& source : sources) source = source.to(at::kFloat);
+    for (at::Tensor& source : sources) source = source.mul(scale).to(at::kFloat);
+    scale = 1;
   }
-  if (!targets.empty()) at::_foreach_copy_(targets, sources);
-  if (scale != 1 && !in_place.empty()) {
-    // On a CPU the in-place form rounds the scale itself to a half type.
-    if (device.is_cpu()) return at::_foreach_copy_(in_place, at::_foreach_mul(in_place, scale));
-    at::_foreach_mul_(in_place, scale);
-  }
+  if (scale == 1) return at::_foreach_copy_(targets, sources);
+  // ATen has no multi-tensor product with a target, so this takes one launch for each span.
+  const at::Tensor factor = scale_as_tensor(device, from, to, scale);
+  for (size_t i = 0; i < targets.size(); ++i) at::mul_out(targets[i], sources[i], factor);
 }
 
 }  // namespace flexreduce

@@ -1,15 +1,10 @@
-// The CUDA pack, less the launch: how spans are split over a grid, and what each thread does.
-// It is plain C++, so that the tests can run every thread of a grid on the host.
+// What each thread of the CUDA pack does. It is plain C++ that needs no header, so that NVRTC can
+// compile it and the tests can run every thread of a grid on the host.
 //
 // A *tile* is up to kTileElements consecutive elements of one span, and belongs to one block.
 // A *batch* is as many spans as fit in a kernel's arguments, and is one launch.
 // A *packet* is what a thread moves with one load and one store.
 #pragma once
-
-#include <c10/util/ArrayRef.h>
-
-#include <cstdint>
-#include <limits>
 
 #include "kernels/element.h"
 #include "kernels/span.h"
@@ -36,25 +31,6 @@ struct Batch {
 };
 static_assert(sizeof(Batch) + sizeof(double) <= 4096, "every GPU takes 4 KiB of arguments");
 
-// Calls `launch(batch)` for each batch. Where `is_copy`, spans already in place are left out.
-template <class Launch>
-void for_each_batch(c10::ArrayRef<Span> spans, bool is_copy, Launch&& launch) {
-  Batch batch{};
-  for (const Span& span : spans) {
-    if (span.count == 0 || (is_copy && span.source == span.target)) continue;
-    const int64_t tiles = (span.count + kTileElements - 1) / kTileElements;
-    TORCH_CHECK(batch.tiles + tiles <= std::numeric_limits<int32_t>::max(), "pack is too large");
-    batch.spans[batch.size] = span;
-    batch.first_tile[batch.size] = batch.tiles;
-    batch.tiles += static_cast<int32_t>(tiles);
-    if (++batch.size == kBatchSpans) {
-      launch(batch);
-      batch.size = batch.tiles = 0;
-    }
-  }
-  if (batch.size > 0) launch(batch);
-}
-
 template <class T, int Width>
 struct __attribute__((may_alias, aligned(sizeof(T) * Width))) Packet {
   T lanes[Width];
@@ -63,8 +39,8 @@ struct __attribute__((may_alias, aligned(sizeof(T) * Width))) Packet {
 // One thread's share of `packets` packets. Neighbouring threads take neighbouring packets, and each
 // issues several loads before its first store, since the compiler must assume that they alias.
 template <int Width, class From, class To>
-C10_HOST_DEVICE inline void move_packets(const From* source, To* target, int packets,
-                                         Math<From, To> scale, int thread) {
+inline void move_packets(const From* source, To* target, int packets, Math<From, To> scale,
+                         int thread) {
   const auto* input = reinterpret_cast<const Packet<From, Width>*>(source);
   auto* output = reinterpret_cast<Packet<To, Width>*>(target);
   for (int first = thread; first < packets; first += kLoadsInFlight * kThreads) {
@@ -90,7 +66,7 @@ C10_HOST_DEVICE inline void move_packets(const From* source, To* target, int pac
 
 // How many elements lie before the first packet boundary at or after `address`.
 template <int Width, class T>
-C10_HOST_DEVICE inline int elements_to_boundary(const T* address) {
+inline int elements_to_boundary(const T* address) {
   return static_cast<int>((Width - reinterpret_cast<uintptr_t>(address) / sizeof(T) % Width) %
                           Width);
 }
@@ -98,8 +74,7 @@ C10_HOST_DEVICE inline int elements_to_boundary(const T* address) {
 // A tile is a head, a body of aligned packets and a tail. If source and target reach a packet
 // boundary at different elements, it is all head.
 template <class From, class To>
-C10_HOST_DEVICE inline void move_tile(const From* source, To* target, int count,
-                                      Math<From, To> scale, int thread) {
+inline void move_tile(const From* source, To* target, int count, Math<From, To> scale, int thread) {
   constexpr int width = 16 / (sizeof(From) > sizeof(To) ? sizeof(From) : sizeof(To));
   int head = elements_to_boundary<width>(target);
   if (head > count || (source != nullptr && elements_to_boundary<width>(source) != head)) {
@@ -114,8 +89,7 @@ C10_HOST_DEVICE inline void move_tile(const From* source, To* target, int count,
 
 // Everything that one thread of one block does.
 template <class From, class To>
-C10_HOST_DEVICE inline void run_thread(const Batch& batch, Math<From, To> scale, int tile,
-                                       int thread) {
+inline void run_thread(const Batch& batch, Math<From, To> scale, int tile, int thread) {
   int index = 0;  // The last span whose first tile is at or before `tile`.
   for (int end = batch.size; end - index > 1;) {
     const int middle = (index + end) / 2;

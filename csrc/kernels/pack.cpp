@@ -4,10 +4,7 @@
 
 #include "kernels/aten_pack.h"
 #include "kernels/cpu/variants.h"
-
-#ifdef FLEXREDUCE_CUDA
 #include "kernels/cuda/cuda_pack.h"
-#endif
 
 namespace flexreduce {
 
@@ -19,19 +16,15 @@ void pack(c10::Device device, c10::ScalarType from, c10::ScalarType to, double s
     }
   }
   if (device.is_cpu()) return cpu_variants().front().pack(from, to, scale, spans);
-#ifdef FLEXREDUCE_CUDA
-  if (device.is_cuda() && cuda_pack_runs_on(device)) {
+  if (device.is_cuda() && cuda_pack_runs_on(device, from, to)) {
     return cuda_pack(device, from, to, scale, spans);
   }
-#endif
   aten_pack(device, from, to, scale, spans);
 }
 
 const char* pack_kernels(c10::Device device) {
   if (device.is_cpu()) return cpu_variants().front().name;
-#ifdef FLEXREDUCE_CUDA
-  if (device.is_cuda() && cuda_pack_runs_on(device)) return "cuda";
-#endif
+  if (device.is_cuda() && cuda_pack_runs_on(device, c10::kFloat, c10::kFloat)) return "cuda";
   return "aten";
 }
 

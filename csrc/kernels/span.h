@@ -1,6 +1,8 @@
 #pragma once
 
+#ifndef __CUDACC_RTC__  // NVRTC has no headers. cuda/pack_kernel.h stands in for this one.
 #include <cstdint>
+#endif
 
 namespace flexreduce {
 

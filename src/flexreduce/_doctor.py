@@ -14,7 +14,7 @@ from torch import nn
 
 import flexreduce
 from flexreduce import _self_check
-from flexreduce._build import BuildError, build, cache, cuda, toolchain
+from flexreduce._build import BuildError, build, cache, toolchain
 from flexreduce._cluster import Place, launched_place
 
 _TIMEOUT = timedelta(minutes=5)  # Another node may still be compiling.
@@ -23,9 +23,7 @@ _TIMEOUT = timedelta(minutes=5)  # Another node may still be compiling.
 def _describe_cuda() -> str:
     if torch.version.cuda is None:
         return "none: this torch is built without it"
-    toolkit = cuda.find_toolkit()
-    nvcc = f"nvcc {toolkit.version} at {toolkit.nvcc}" if toolkit else "no matching nvcc"
-    return f"{torch.version.cuda}, {torch.cuda.device_count()} devices, {nvcc}"
+    return f"{torch.version.cuda}, {torch.cuda.device_count()} devices"
 
 
 def _facts() -> Iterator[tuple[str, object]]:

@@ -2,7 +2,7 @@
 
 import torch
 
-from flexreduce._build import cuda, load
+from flexreduce._build import load
 from gpu.devices import needs_cuda, on_devices
 from support.build import load_kernels
 from support.packing import CASTS, check_random_pack
@@ -18,7 +18,7 @@ def pack_at_random(rank, world):
 
 
 def test_the_kernels_give_atens_bits():
-    assert on_devices(pack_at_random) == ["cuda" if cuda.find_toolkit() else "aten"]
+    assert on_devices(pack_at_random) == ["cuda"]
 
 
 def pack_at_random_with_aten(rank, world):

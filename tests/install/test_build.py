@@ -5,7 +5,6 @@ import os
 import sys
 import threading
 import time
-import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -13,7 +12,7 @@ import pytest
 import torch
 
 from flexreduce import _build
-from flexreduce._build import BuildError, cache, cuda
+from flexreduce._build import BuildError, cache
 from support.launch import run, torchrun
 
 
@@ -71,7 +70,6 @@ def sources(cold, tmp_path):
         'extern "C" __attribute__((visibility("default"))) int answer() { return kAnswer; }\n'
     )
     (root / "other.cpp").write_text("int other() { return 0; }\n")
-    (root / "kernel.cu").write_text("__global__ void kernel() {}\n")
     return root
 
 
@@ -79,11 +77,10 @@ def answer_of(built):
     return ctypes.CDLL(built).answer()
 
 
-def test_an_edited_header_recompiles_only_what_includes_it(sources, tmp_path, monkeypatch):
+def test_an_edited_header_recompiles_only_what_includes_it(sources, tmp_path):
     def times():
         return {path.name: path.stat().st_mtime_ns for path in tmp_path.glob("home/**/*.o")}
 
-    monkeypatch.setattr(cuda, "is_wanted", lambda: False)
     assert answer_of(_build.build(sources)) == 1
     before = times()
     (sources / "answer.h").write_text("constexpr int kAnswer = 2;\n")
@@ -94,7 +91,6 @@ def test_an_edited_header_recompiles_only_what_includes_it(sources, tmp_path, mo
 def test_objects_from_a_node_with_a_faster_clock_are_not_taken_for_current(
     sources, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(cuda, "is_wanted", lambda: False)
     _build.build(sources)
     write_bytes = Path.write_bytes
 
@@ -138,52 +134,6 @@ def test_what_a_killed_build_left_is_removed_once_it_is_old(tmp_path):
     os.utime(tmp_path / ".scratch-old", (0, 0))
     cache.produce(tmp_path / "built", lambda draft: draft.touch())
     assert [path.name for path in tmp_path.glob(".scratch-*")] == [".scratch-recent"]
-
-
-@pytest.fixture
-def broken_nvcc(monkeypatch, tmp_path):
-    """A wrapper script, far from its toolkit, that answers questions and compiles nothing."""
-    for name in ("toolkit/include/cuda_runtime.h", "toolkit/lib64/libcudart.so.13", "bin/nvcc"):
-        (tmp_path / name).parent.mkdir(parents=True)
-        (tmp_path / name).touch(0o755)
-    (tmp_path / "bin/nvcc").write_text(f"""#!/bin/sh
-        case $1 in
-          -ccbin) echo tried >>{tmp_path}/attempts; echo unsupported GNU version; exit 1 ;;
-          *) echo 'release 13.0, V13.0.88 sm_90'; echo '#$ TOP={tmp_path}/toolkit' ;;
-        esac""")
-    monkeypatch.setenv("PATH", f"{tmp_path / 'bin'}:{os.environ['PATH']}")
-    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "9.0")
-    monkeypatch.delenv("CUDA_HOME", raising=False)
-    monkeypatch.delenv("CUDA_PATH", raising=False)
-    monkeypatch.setattr(torch.version, "cuda", "13.0")
-
-
-def test_the_toolkit_is_found_behind_a_wrapper_script(broken_nvcc, tmp_path):
-    assert cuda.find_toolkit().include == tmp_path / "toolkit/include"
-
-
-@pytest.mark.parametrize(
-    ("architecture", "error", "attempts"),
-    [("9.0", "unsupported GNU version", ["tried"] * 2), ("3.5", "TORCH_CUDA_ARCH_LIST=3.5", [])],
-)
-def test_a_failing_nvcc_warns_once_and_aten_serves(
-    architecture, error, attempts, broken_nvcc, sources, tmp_path, monkeypatch
-):
-    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", architecture)
-    (tmp_path / "attempts").touch()
-    with pytest.warns(RuntimeWarning, match="so it uses ATen's") as caught:
-        built = _build.build(sources)
-    (note,) = built.parent.glob("*.log")
-    assert len(caught) == 1 and str(note) in str(caught[0].message) and error in note.read_text()
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        assert _build.build(sources) == built
-    assert built.name.startswith("cpu.") and answer_of(built) == 1
-    assert (tmp_path / "attempts").read_text().split() == attempts
-
-    monkeypatch.setenv("FLEXREDUCE_WERROR", "1")  # Or CI would pass with kernels that do not build.
-    with pytest.raises(BuildError, match=error):
-        _build.build(sources)
 
 
 def test_doctor_checks_a_round_on_every_rank():

@@ -8,8 +8,10 @@
 #include <vector>
 
 #include "kernels/aten_pack.h"
+#include "kernels/batches.h"
 #include "kernels/cpu/variants.h"
-#include "kernels/grid.h"
+#include "kernels/cuda/nvrtc.h"
+#include "kernels/element_types.h"
 #include "kernels/pack.h"
 
 namespace flexreduce {
@@ -110,6 +112,12 @@ PYBIND11_MODULE(kernels_under_test, kernels) {
   kernels.def("weighted_sum", &sum_tensors, arg("terms"), arg("targets"),
               arg("kernels") = pybind11::none());
   kernels.def("pack_kernels", &pack_kernels);
+  kernels.def("nvrtc_architectures", &nvrtc_architectures);
+  kernels.def("compile_pack_kernel",
+              [](int architecture, c10::ScalarType from, c10::ScalarType to) {
+                const CompiledKernel compiled = compile_pack_kernel(architecture, from, to);
+                return std::pair(pybind11::bytes(compiled.image), pybind11::bytes(compiled.name));
+              });
   kernels.def("cpu_variants", [] {
     std::vector<std::string> names;
     for (const CpuVariant& variant : cpu_variants()) names.push_back(variant.name);

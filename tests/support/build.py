@@ -9,10 +9,10 @@ from flexreduce._build.sources import Unit, group_into_units, read_folder, read_
 from support.launch import ROOT
 
 
-def _make(file_name, source, make_units, flags=(), toolkit=None):
+def _make(file_name, source, make_units, flags=()):
     files = read_sources(source_root()) | read_folder(source.parent, "tests")
     units = make_units(files, f"tests/{source.name}")
-    builder = Builder(toolchain.require_compiler(), toolkit, [*toolchain.user_flags(), *flags])
+    builder = Builder(toolchain.require_compiler(), [*toolchain.user_flags(), *flags])
     key = _build.cache.digest(_build._stamp(files), units, builder, str(toolchain.TORCH_ROOT))
     target = _build.cache.writable_cache() / "extras" / key / file_name
     return _build.cache.produce(target, partial(builder.make, file_name, files, units))
@@ -42,7 +42,5 @@ def _with_kernel_units(files, own):
 
 @cache
 def load_kernels():
-    """With the CUDA kernels, if the product has them."""
-    toolkit = _build.cuda.find_toolkit() if _build.build().name.startswith("cuda") else None
     source, name = ROOT / "tests/kernels/bindings.cpp", "kernels_under_test"
-    return _build._import(name, _make(f"{name}.so", source, _with_kernel_units, toolkit=toolkit))
+    return _build._import(name, _make(f"{name}.so", source, _with_kernel_units))

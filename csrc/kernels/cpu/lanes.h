@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <cstring>
 
-#include "kernels/element.h"
+#include "kernels/element_types.h"
 
 #if defined(__x86_64__)
 #include <immintrin.h>

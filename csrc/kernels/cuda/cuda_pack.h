@@ -4,8 +4,9 @@
 
 namespace flexreduce {
 
-// False for a GPU whose architecture this build has no code for.
-bool cuda_pack_runs_on(c10::Device device);
+// Compiles and loads the kernel for this cast, if that has not been done. A failure gives one
+// warning, and from then on the answer is false for every cast.
+bool cuda_pack_runs_on(c10::Device device, c10::ScalarType from, c10::ScalarType to);
 
 // `pack` in one launch for every grid::kBatchSpans spans.
 void cuda_pack(c10::Device device, c10::ScalarType from, c10::ScalarType to, double scale,

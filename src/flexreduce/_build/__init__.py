@@ -1,9 +1,9 @@
 """Compiles csrc/ against the running torch, once, and loads it.
 
 The autograd and c10d headers are outside torch's stable ABI, so a binary serves exactly one torch.
-A build is kept as ``<stamp>/<kernels>.<compiler>.so``. The stamp covers all that must match: the
+A build is kept as ``<stamp>/<compiler>.so``. The stamp covers all that must match: the
 sources, the flags, torch and Python. The file's name holds what is only preferred, so that a node
-without a compiler or nvcc can use what another built.
+without a compiler can use what another built.
 """
 
 import functools
@@ -12,12 +12,11 @@ import os
 import shutil
 import sys
 import time
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
 
-from . import cache, cuda, toolchain
+from . import cache, toolchain
 from .compiling import Builder
 from .errors import BuildError
 from .sources import Files, group_into_units, read_sources, source_root
@@ -33,25 +32,8 @@ def _stamp(files: Files) -> str:
     return "torch{}.{}-{}".format(*toolchain.torch_release(), key)
 
 
-def _kernels(with_cuda: bool) -> str:
-    return "-".join(["cuda", *sorted(set(cuda.named_architectures()))]) if with_cuda else "cpu"
-
-
-def _file_name(with_cuda: bool, compiler: toolchain.Compiler) -> str:
-    return f"{_kernels(with_cuda)}.{cache.digest(compiler.version, compiler.command[1:])[:8]}.so"
-
-
-def _failure_note(stamp: str, toolkit: cuda.Toolkit, compiler: toolchain.Compiler) -> Path:
-    """A file that exists once this nvcc has failed on these sources, and that says how."""
-    key = cache.digest(toolkit, compiler, cuda.named_architectures())
-    return cache.writable_cache() / "modules" / stamp / f"nvcc-{key}.log"
-
-
-def _usable_toolkit(stamp: str, compiler: toolchain.Compiler) -> cuda.Toolkit | None:
-    toolkit = cuda.find_toolkit() if cuda.is_wanted() else None
-    if toolkit is None or toolchain.warnings_are_errors():
-        return toolkit
-    return None if _failure_note(stamp, toolkit, compiler).exists() else toolkit
+def _file_name(compiler: toolchain.Compiler) -> str:
+    return f"{cache.digest(compiler.version, compiler.command[1:])[:8]}.so"
 
 
 def _find(stamp: str, compiler: toolchain.Compiler | None) -> Path | None:
@@ -62,19 +44,7 @@ def _find(stamp: str, compiler: toolchain.Compiler | None) -> Path | None:
         return next((path for place in places for path in sorted(place.glob(pattern))), None)
 
     caches = [folder / "modules" for folder in cache.readable_caches()]
-    everywhere = [PREBUILT, *caches]
-
-    def exact(with_cuda: bool) -> Path | None:
-        any_compiler = f"{_kernels(with_cuda)}.*.so"
-        this_compiler = _file_name(with_cuda, compiler) if compiler else any_compiler
-        return among([PREBUILT], any_compiler) or among(caches, this_compiler)
-
-    if cuda.is_wanted():
-        found = exact(True) or among([PREBUILT], "cuda*.so")
-        if found or (compiler and _usable_toolkit(stamp, compiler)):
-            return found
-        return among(everywhere, "cuda*.so") or exact(False)
-    return exact(False) or among([PREBUILT] if compiler else everywhere, "cuda*.so")
+    return among([PREBUILT], "*.so") or among(caches, _file_name(compiler) if compiler else "*.so")
 
 
 def _say(message: str) -> None:
@@ -86,38 +56,10 @@ def _compile(builder: Builder, files: Files, folder: Path) -> Path:
     def make(draft: Path) -> None:
         builder.make("extension", files, group_into_units(files), draft)
 
-    target = folder / _file_name(builder.toolkit is not None, builder.compiler)
+    target = folder / _file_name(builder.compiler)
     if toolchain.warnings_are_errors() and target.exists():
         cache.produce(folder / "checked" / target.name, make)
     return cache.produce(target, make)
-
-
-def _compile_best(files: Files, stamp: str, compiler: toolchain.Compiler, folder: Path) -> Path:
-    """With the CUDA kernels if they are wanted and compile, and otherwise without."""
-    toolkit, flags = _usable_toolkit(stamp, compiler), toolchain.user_flags()
-    if cuda.is_wanted() and not toolkit:
-        _say(
-            "no working nvcc of torch's CUDA version (set CUDA_HOME), so ATen's kernels will serve"
-        )
-    try:
-        return _compile(Builder(compiler, toolkit, flags), files, folder)
-    except BuildError:
-        if not toolkit or toolchain.warnings_are_errors():
-            raise
-    built = _compile(Builder(compiler, None, flags), files, folder)
-    try:  # The rest has now compiled, so only a second failure is known to be nvcc's.
-        return _compile(Builder(compiler, toolkit, flags), files, folder)
-    except BuildError as error:
-        note = _failure_note(stamp, toolkit, compiler)
-        note.write_text(f"{error}\n")
-    warnings.warn(
-        f"flexreduce could not compile its CUDA kernels with {toolkit.nvcc}, so it uses ATen's, "
-        f"which are as exact but may be slower. The error is in {note}. Another CUDA_HOME, CXX "
-        "or TORCH_CUDA_ARCH_LIST makes it try again, and so does deleting that file.",
-        RuntimeWarning,
-        stacklevel=2,
-    )
-    return built
 
 
 def build(root: Path | None = None) -> Path:
@@ -139,7 +81,7 @@ def build(root: Path | None = None) -> Path:
                 return found
             started = time.monotonic()
             _say(f"compiling for torch {toolchain.abi()[0]}, once, into {home} (a minute or two)")
-            built = _compile_best(files, stamp, compiler, folder)
+            built = _compile(Builder(compiler, toolchain.user_flags()), files, folder)
     except OSError as error:
         raise BuildError(
             f"flexreduce could not build in {home} ({error}): set XDG_CACHE_HOME to a folder "

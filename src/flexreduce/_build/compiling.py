@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from . import cache, cuda, toolchain
+from . import cache, toolchain
 from .errors import BuildError
 from .sources import Files, Unit
 
@@ -64,41 +64,24 @@ def _run_ninja(folder: Path) -> None:
     if done.returncode != 0:
         raise BuildError(
             f"flexreduce did not compile.\n{done.stdout}\n"
-            "`python -m flexreduce doctor` shows the tools in use; CXX and CUDA_HOME choose others."
+            "`python -m flexreduce doctor` shows the tools in use; CXX chooses another compiler."
         )
 
 
 @dataclass(frozen=True)
 class Builder:
     compiler: toolchain.Compiler
-    toolkit: cuda.Toolkit | None
     extra_flags: Sequence[str]
 
     def _compile_command(self, unit: Unit) -> list[str]:
         flags = [*toolchain.language_flags(), unit.optimisation, "-Icsrc"]
         for folder in toolchain.system_includes():
             flags += ["-isystem", str(folder)]
-        is_strict = toolchain.warnings_are_errors()
-        host = [*toolchain.code_flags(), *self.extra_flags, *(_WARNINGS if is_strict else [])]
-        # No other unit depends on the toolkit, so they serve again if nvcc fails.
-        if self.toolkit and unit.name == "kernel_choice":
-            flags.append("-DFLEXREDUCE_CUDA")
-        if not (self.toolkit and unit.needs_nvcc):
-            return [*self.compiler.command, *flags, *host]
-        # Naming the compiler's own folder again would break its #include_next.
-        if self.toolkit.include != Path("/usr/include"):
-            flags += ["-isystem", str(self.toolkit.include)]
-        # nvcc splits its host options at commas.
-        flags += ["-Xcompiler=" + flag.replace(",", "\\,") for flag in host]
-        flags += ["--expt-relaxed-constexpr", "--fmad=false"]
-        flags += ["-Werror=all-warnings"] if is_strict else []
-        program = next(word for word in reversed(self.compiler.command) if not word.startswith("-"))
+        flags += [*toolchain.code_flags(), *self.extra_flags]
         return [
-            self.toolkit.nvcc,
-            "-ccbin",
-            program,
+            *self.compiler.command,
             *flags,
-            *cuda.architecture_flags(self.toolkit),
+            *(_WARNINGS if toolchain.warnings_are_errors() else []),
         ]
 
     def _libraries(self, output: Path) -> list[str]:
@@ -107,8 +90,6 @@ class Builder:
         else:
             flags = [f"-Wl,--as-needed,-rpath,{toolchain.TORCH_ROOT / 'lib'}"]
             flags += toolchain.link_flags(_TORCH_LIBRARIES)
-        if self.toolkit:
-            flags += ["-lc10_cuda", "-ltorch_cuda", str(self.toolkit.runtime)]
         return [*flags, *self.extra_flags]
 
     def make(self, name: str, files: Files, units: Sequence[Unit], output: Path) -> None:
@@ -118,9 +99,7 @@ class Builder:
         """
         files, lines, objects = dict(files), [_RULES], []
         for unit in units:
-            if unit.needs_nvcc and not self.toolkit:
-                continue
-            unity = f"units/{unit.name}.{'cu' if unit.needs_nvcc else 'cpp'}"
+            unity = f"units/{unit.name}.cpp"
             files[unity] = "".join(f'#include "../{each}"\n' for each in unit.sources).encode()
             objects.append(f"{unit.name}.o")
             lines.append(f"build {objects[-1]}: compile {unity}")

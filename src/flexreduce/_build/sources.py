@@ -16,10 +16,8 @@ Files = Mapping[str, bytes]
 _LAYOUT = (
     ("bindings", "-O1", ("csrc/bindings.cpp", "csrc/python/*.cpp")),
     ("core", "-O2", ()),
-    ("cuda_kernels", "-O3", ("csrc/*.cu",)),
     ("cpu_kernels", "-O3", ("csrc/kernels/cpu/*.cpp",)),
     ("schedule", "-O2", ("csrc/schedule/*.cpp",)),
-    ("kernel_choice", "-O2", ("csrc/kernels/pack.cpp",)),
 )
 
 
@@ -31,10 +29,6 @@ class Unit:
     optimisation: str
     sources: tuple[str, ...]
 
-    @property
-    def needs_nvcc(self) -> bool:
-        return any(source.endswith(".cu") for source in self.sources)
-
 
 def source_root() -> Path:
     """csrc/ is inside an installed package, and beside src/ in a checkout."""
@@ -44,7 +38,7 @@ def source_root() -> Path:
 
 def read_folder(folder: Path, name: str) -> dict[str, bytes]:
     """The folder's C++ files, as if it were called `name`."""
-    paths = (path for path in folder.rglob("[!.]*") if path.suffix in (".h", ".cpp", ".cu"))
+    paths = (path for path in folder.rglob("[!.]*") if path.suffix in (".h", ".cpp"))
     return {f"{name}/{path.relative_to(folder)}": path.read_bytes() for path in sorted(paths)}
 
 

@@ -103,7 +103,6 @@ def user_flags() -> list[str]:
 
 
 def language_flags() -> list[str]:
-    """Understood by the C++ compiler and by nvcc."""
     return [
         "-std=c++20" if torch_release() >= (2, 12) else "-std=c++17",
         f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
