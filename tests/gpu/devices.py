@@ -1,4 +1,4 @@
-"""Runs ranks on CUDA if there is a GPU, and otherwise on the simulated device of tests/streams.
+"""Runs ranks on CUDA cards: real ones, or those of tests/emulator.
 
 CUDA does not survive a fork, and pytest's process may have started it. So these ranks come from a
 fork server that has only imported torch, and what they run must be a module-level function.
@@ -6,6 +6,7 @@ fork server that has only imported torch, and what they run must be a module-lev
 
 import multiprocessing
 import os
+from contextlib import contextmanager
 from functools import partial
 from typing import NamedTuple
 
@@ -13,12 +14,13 @@ import pytest
 import torch
 
 from benchmarks.cards import take_card
-from streams import rig
+from emulator.counters import assert_no_faults
 from support.ranks import run_ranks
 
 CARDS = torch.cuda.device_count()
-PATIENCE = 60 if CARDS else 300  # The simulated device is compiled on first use.
-needs_cuda = pytest.mark.skipif(not CARDS, reason="the simulated device cannot do this")
+PATIENCE = 120
+needs_cuda = pytest.mark.skipif(not CARDS, reason="needs a GPU, or tests/emulator/run")
+needs_two_cards = pytest.mark.skipif(CARDS < 2, reason="needs two cards")
 multiprocessing.set_forkserver_preload(["torch", "torch._dynamo", "pytest"])
 
 
@@ -30,10 +32,7 @@ class Setup(NamedTuple):
         return f"{self.backend}-{self.world}"
 
 
-# A backend that orders its work by streams and does not block the host.
-NCCL = "nccl" if CARDS else "simccl"
-ONE_RANK, TWO_RANKS = (Setup(NCCL, world) for world in (1, 2))
-GLOO = pytest.param(Setup("gloo", 2), marks=needs_cuda)
+ONE_RANK, TWO_RANKS, GLOO = Setup("nccl", 1), Setup("nccl", 2), Setup("gloo", 2)
 
 
 def on(*setups):
@@ -41,11 +40,7 @@ def on(*setups):
 
 
 def prepare_device(rank, world):
-    if CARDS:
-        take_card(rank, world)
-    else:
-        rig.device()
-    torch.set_default_device(torch.device("cuda", rank % CARDS) if CARDS else "sim:0")
+    torch.set_default_device(take_card(rank, world))
 
 
 def _prepare(environment, rank, world):
@@ -53,20 +48,16 @@ def _prepare(environment, rank, world):
     prepare_device(rank, world)
 
 
-def check_order(where=""):
-    assert CARDS or not rig.device().races(), f"{where} {rig.device().races()}"
-
-
-def _run_then_check_order(body, rank, world):
+def _run_without_faults(body, rank, world):
     result = body(rank, world)
-    check_order()
+    assert_no_faults()
     return result
 
 
 def on_devices(body, setup=ONE_RANK, environment=None, **how):
     """As `run_ranks`, with the rank's device as the default one."""
     return run_ranks(
-        partial(_run_then_check_order, body),
+        partial(_run_without_faults, body),
         setup.world,
         backend=setup.backend,
         prepare=partial(_prepare, environment or {}),
@@ -76,9 +67,15 @@ def on_devices(body, setup=ONE_RANK, environment=None, **how):
 
 
 def keep_stream_busy():
-    """Work that ought to wait for the current stream, and does not, will then run too early.
+    """Work that ought to wait for the current stream, and does not, will then run too early."""
+    torch.cuda._sleep(20_000_000)
 
-    The simulated device needs no delay, since it reports a missing wait as a race.
-    """
-    if CARDS:
-        torch.cuda._sleep(20_000_000)
+
+@contextmanager
+def host_never_waits():
+    """Makes torch raise where it would synchronise, and shows at the end that it does raise."""
+    torch.cuda.set_sync_debug_mode("error")
+    yield
+    with pytest.raises(RuntimeError, match="synchronizing"):
+        torch.ones((), device="cuda").item()
+    torch.cuda.set_sync_debug_mode("default")

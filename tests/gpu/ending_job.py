@@ -3,6 +3,7 @@
 ending_job.py RANK STORE_FILE {dies,drops-wrapper,stalls} {destroy,exit}
 """
 
+import faulthandler
 import gc
 import os
 import signal
@@ -14,16 +15,13 @@ import torch
 import torch.distributed as dist
 
 from flexreduce import RankLostError
-from gpu.devices import CARDS, NCCL, prepare_device
-from streams import rig
+from gpu.devices import prepare_device
 from support.oracle import Subject
 
 rank, (store, fault, ending) = int(sys.argv[1]), sys.argv[2:]
 signal.signal(signal.SIGINT, signal.default_int_handler)
-# NCCL's sockets also tell of a death, and its watchdog would race us to end the process.
-os.environ.update(TORCH_NCCL_ASYNC_ERROR_HANDLING="0", TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC="100")
 prepare_device(rank, 2)
-dist.init_process_group(NCCL, store=dist.FileStore(store, 2), rank=rank, world_size=2)
+dist.init_process_group("nccl", store=dist.FileStore(store, 2), rank=rank, world_size=2)
 subject = Subject(rank, 2)
 subject.check_steps(5)  # The plan now stands, so buckets leave before the hosts meet.
 subject.raw.zero_grad()
@@ -36,8 +34,7 @@ if rank == 1:
         gc.collect()
     time.sleep(300)
 
-if not CARDS:
-    rig.device().expect_no_peers()
+faulthandler.dump_traceback_later(30, exit=True)  # The ranks are up, so the time counts from here.
 if fault == "stalls":
     threading.Timer(1, os.kill, [os.getpid(), signal.SIGINT]).start()
 try:

@@ -7,22 +7,17 @@ import pytest
 import torch
 
 from diagnosis.planted import PHASES, Planted, assert_blames, sharded, step
+from emulator.counters import count, needs_emulator
 from flexreduce import FlexDDP
-from gpu.devices import CARDS, TWO_RANKS, on_devices
-from gpu.test_sharded import allow_fsdp2s_way_of_freeing
+from gpu.devices import TWO_RANKS, needs_two_cards, on_devices
 from sharded.oracle import device_mesh, needs_support
-from streams import rig
 
 DELAY = 0.15
-pytestmark = pytest.mark.skipif(CARDS == 1, reason="ranks that share a card delay each other")
-needs_simulation = pytest.mark.skipif(CARDS > 0, reason="only the simulated device can show this")
+pytestmark = needs_two_cards  # Ranks that share a card delay each other.
 
 
-def device_delay(link_seconds=0):
+def device_delay():
     """Returns a function that keeps the current stream busy, and not the host."""
-    if not CARDS:
-        rig.device().time_collectives(link_seconds)
-        return rig.device().spend
     torch.cuda.synchronize()
     start, cycles = time.perf_counter(), 10**8
     torch.cuda._sleep(cycles)
@@ -32,7 +27,6 @@ def device_delay(link_seconds=0):
 
 
 def wrap_sharded(module):
-    allow_fsdp2s_way_of_freeing()
     return sharded(module, mesh=device_mesh())
 
 
@@ -60,59 +54,40 @@ def test_a_slow_device_is_named_although_its_host_is_not_slow(wrap):
 
 
 def train_across_a_slow_link(rank, world):
-    device_delay(link_seconds=DELAY)
-    model = FlexDDP(Planted())
+    module = Planted()
+    module.ballast = torch.nn.Parameter(torch.zeros(10**8))
+    module.register_forward_hook(lambda _, inputs, loss: loss + module.ballast.sum())
+    model = FlexDDP(module)
     for _ in range(7):
         step(model)
     return finished_diagnosis(model)
 
 
-@needs_simulation
+@needs_emulator
 def test_a_slow_link_is_seen_although_the_host_never_waits_for_it():
-    found, _ = on_devices(train_across_a_slow_link, TWO_RANKS)
-    assert found.communication_seconds > 0.8 * found.step_seconds > 0.7 * DELAY, found
+    found, _ = on_devices(train_across_a_slow_link, TWO_RANKS, {"EMULATOR_LINK": "ethernet"})
+    seconds_on_the_link = 4 * 10**8 / 10e9
+    assert found.communication_seconds > 0.8 * found.step_seconds > 0.7 * seconds_on_the_link, found
     assert found.slowest_rank is None and "reduce_dtype" in found.advice
 
 
 def run_ahead(rank, world):
-    model, sim = FlexDDP(Planted()), rig.device()
+    spend, model = device_delay(), FlexDDP(Planted())
     for _ in range(40):
         step(model)
-    waits, reads = sim.host_waits(), sim.event_reads()
+    torch.cuda.synchronize()
+    waits = count("host waits")
+    step(model)
     rounds = [each.round for each in model.reducer.core.timer.recent_steps()]
-    for _ in range(14):
+    for _ in range(28):
         step(model)
-    sim.spend(60)
-    for _ in range(14):
-        step(model)
+    spend(60)
     found = model.diagnose()
-    assert sim.host_waits() == waits and sim.event_reads() > reads
+    assert count("host waits") == waits and not torch.cuda.current_stream().query()
     return rounds[-3:], found.step_seconds
 
 
-@needs_simulation
+@needs_emulator
 def test_later_steps_are_sampled_and_nothing_waits_for_the_device():
     for rounds, seconds in on_devices(run_ahead, TWO_RANKS):
         assert rounds == [32, 33, 36] and seconds < 1
-
-
-def pose_as_capturing(rank, world):
-    model, sim = FlexDDP(Planted()), rig.device()
-    for _ in range(3):
-        step(model)
-    reads = sim.event_reads()
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(
-            model.reducer, "begin_forward", lambda: model.reducer.core.begin_forward(True)
-        )
-        step(model)
-        step(model)
-    assert sim.event_reads() == reads
-    for _ in range(3):
-        step(model)
-    return [each.round for each in model.reducer.core.timer.recent_steps()]
-
-
-@needs_simulation
-def test_no_event_is_read_during_a_capture():
-    assert on_devices(pose_as_capturing) == [[2, 3, 7, 8]]

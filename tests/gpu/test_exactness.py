@@ -8,26 +8,14 @@ from pathlib import Path
 import pytest
 import torch
 
+from emulator.counters import assert_no_faults
 from flexreduce import FlexDDP
-from gpu.devices import (
-    CARDS,
-    GLOO,
-    NCCL,
-    PATIENCE,
-    TWO_RANKS,
-    Setup,
-    check_order,
-    needs_cuda,
-    on,
-    on_devices,
-)
+from gpu.devices import GLOO, PATIENCE, TWO_RANKS, Setup, needs_cuda, on, on_devices
 from support import cases, hard_cases
 from support.oracle import TINY_BUCKETS, cases_in, train
 
+pytestmark = needs_cuda
 CASES = {case.name: case for case in cases_in(cases) + cases_in(hard_cases)}
-# The simulated device has no convolutions and no sparse tensors.
-NOT_SIMULATED = {"channels_last", *(name for name in CASES if "sparse" in name)}
-RUNNABLE = [name for name in CASES if CARDS or name not in NOT_SIMULATED]
 BATCH_SIZE = 28
 SECONDS_PER_SCENARIO = 2
 
@@ -37,7 +25,7 @@ def train_each(names, folder, rank, world):
     Path(folder, "started").touch()
     for name in names:
         digests, _ = train(CASES[name], rank, world, wrap=partial(FlexDDP, **TINY_BUCKETS))
-        check_order()
+        assert_no_faults()
         Path(folder, f"{name}.{rank}").write_text(json.dumps(digests))
         torch.distributed.all_reduce(done := torch.ones(()))
         done.item()  # No rank goes on until all have passed, so a failure has one scenario.
@@ -49,7 +37,7 @@ def outcomes(setup, batch):
 
     Starting CUDA takes longer than a scenario, so a batch shares its ranks until one fails.
     """
-    results, remaining = {}, RUNNABLE[batch * BATCH_SIZE :][:BATCH_SIZE]
+    results, remaining = {}, list(CASES)[batch * BATCH_SIZE :][:BATCH_SIZE]
     with tempfile.TemporaryDirectory() as folder:
         while remaining:
             failure, patience = None, PATIENCE + SECONDS_PER_SCENARIO * len(remaining)
@@ -68,12 +56,10 @@ def outcomes(setup, batch):
     return results
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[] if name in RUNNABLE else needs_cuda) for name in CASES]
-)
+@pytest.mark.parametrize("name", CASES)
 @on(TWO_RANKS, GLOO)
 def test_a_scenario_is_exact(setup, name):
-    outcome = outcomes(setup, RUNNABLE.index(name) // BATCH_SIZE)[name]
+    outcome = outcomes(setup, list(CASES).index(name) // BATCH_SIZE)[name]
     if isinstance(outcome, AssertionError):
         pytest.fail(str(outcome), pytrace=False)
     assert outcome == outcome[:1] * setup.world, "the ranks' gradients differ in their bits"
@@ -86,5 +72,5 @@ def train_changing_graphs(rank, world):
 
 
 def test_eight_ranks_are_exact():
-    digests = on_devices(train_changing_graphs, Setup(NCCL, 8))
+    digests = on_devices(train_changing_graphs, Setup("nccl", 8))
     assert digests == digests[:1] * 8

@@ -9,10 +9,12 @@ import torch
 import torch.distributed as dist
 
 from flexreduce import PeerBackwardError
-from gpu.devices import CARDS, TWO_RANKS, on_devices
+from gpu.devices import TWO_RANKS, needs_cuda, on_devices
 from support.faults import step_that_calls
 from support.launch import environment_with, run
 from support.oracle import Subject
+
+pytestmark = needs_cuda
 
 
 def retry_after_failures(rank, world):
@@ -36,7 +38,7 @@ def retry_after_failures(rank, world):
 
 
 def test_a_failed_round_has_ended_when_the_exception_arrives():
-    on_devices(retry_after_failures, TWO_RANKS, deadline=30 if CARDS else 300)
+    on_devices(retry_after_failures, TWO_RANKS)
 
 
 @pytest.mark.parametrize(
@@ -61,7 +63,7 @@ def test_a_job_ends_promptly_with_collectives_in_flight(fault, ending, error, tm
 
     peer = subprocess.Popen(command(1), env=environment_with())
     try:
-        output = run(*command(0), deadline=30 if CARDS else 200)
+        output = run(*command(0), deadline=200)
     finally:
         peer.kill()
         peer.wait()

@@ -3,18 +3,27 @@
 import copy
 from functools import partial
 
-import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 
 from flexreduce import FlexDDP
-from gpu.devices import CARDS, GLOO, TWO_RANKS, keep_stream_busy, needs_cuda, on, on_devices
-from streams import rig
+from gpu.devices import (
+    CARDS,
+    GLOO,
+    TWO_RANKS,
+    keep_stream_busy,
+    needs_cuda,
+    needs_two_cards,
+    on,
+    on_devices,
+)
 from support import cases
 from support.cases import Net, batch, mse, random_layers, reentrant
 from support.oracle import Subject, assert_gradients, mean_gradients, run_step, with_lazy_buckets
+
+pytestmark = needs_cuda
 
 
 def train_with_a_grad_scaler(rank, world):
@@ -38,7 +47,6 @@ def train_with_a_grad_scaler(rank, world):
     return scaler.get_scale()
 
 
-@needs_cuda
 def test_autocast_with_a_grad_scaler():
     assert on_devices(train_with_a_grad_scaler, TWO_RANKS) == [128] * 2
 
@@ -98,7 +106,6 @@ def train_with_sync_batch_norm(rank, world):
         assert_gradients(raw, expected)
 
 
-@needs_cuda
 def test_sync_batch_norm_under_a_changing_graph():
     on_devices(train_with_sync_batch_norm, TWO_RANKS)
 
@@ -126,13 +133,11 @@ def test_a_module_partly_on_the_cpu(setup):
 def train_on_a_bound_group(rank, world):
     """From torch 2.15 every NCCL group is bound to one card, and refuses tensors on any other."""
     dist.group.WORLD.bound_device_id = home = torch.get_default_device()
-    if not CARDS:
-        rig.device().bind(dist.group.WORLD._get_backend(home), home)
-    neighbour = torch.device(home.type, (home.index + 1) % max(CARDS, 2))
+    neighbour = torch.device(home.type, (home.index + 1) % CARDS)
     train_spread_over_devices(neighbour, rank, world)
 
 
-@pytest.mark.skipif(CARDS == 1, reason="needs two CUDA devices")
+@needs_two_cards
 def test_a_module_on_two_cards():
     on_devices(train_on_a_bound_group, TWO_RANKS)
 
@@ -150,19 +155,12 @@ def train_with_lazy_buckets(rank, world):
 
     subject = Subject(rank, world, ballasted, with_lazy_buckets)
     subject.check_steps(6, step_of)
-    if not CARDS:
-        return None
     with_gradients = torch.cuda.memory_allocated()
     subject.raw.zero_grad()
     return (with_gradients - torch.cuda.memory_allocated()) / subject.raw.ballast.nbytes
 
 
-def test_lazy_buckets_are_exact():
-    on_devices(train_with_lazy_buckets, TWO_RANKS)
-
-
-@needs_cuda
-def test_lazy_buckets_are_freed_with_the_gradients():
+def test_lazy_buckets_are_exact_and_freed_with_the_gradients():
     assert min(on_devices(train_with_lazy_buckets, TWO_RANKS)) >= 1
 
 

@@ -4,9 +4,11 @@ import pytest
 import torch
 
 from flexreduce import SyncError
-from gpu.devices import TWO_RANKS, keep_stream_busy, on_devices
+from gpu.devices import TWO_RANKS, keep_stream_busy, needs_cuda, on_devices
 from support.cases import batch, mse
 from support.oracle import Subject, assert_gradients, plain_step
+
+pytestmark = needs_cuda
 
 
 def train_into_a_flat_buffer(rank, world):

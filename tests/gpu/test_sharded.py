@@ -5,31 +5,25 @@ from functools import partial
 import pytest
 import torch
 
-from gpu.devices import CARDS, NCCL, TWO_RANKS, Setup, check_order, keep_stream_busy, on_devices
+from emulator.counters import assert_no_faults
+from gpu.devices import TWO_RANKS, Setup, host_never_waits, keep_stream_busy, needs_cuda, on_devices
 from sharded import oracle
 from sharded.models import Stack
 from sharded.scenarios import SCENARIOS
-from streams import rig
 from support.cases import DEPTH, batch
 
-pytestmark = oracle.needs_support
-
-
-def allow_fsdp2s_way_of_freeing():
-    if not CARDS:
-        rig.device().allow_order_after_freeing()
+pytestmark = [needs_cuda, oracle.needs_support]
 
 
 def run_scenarios(rank, world):
-    allow_fsdp2s_way_of_freeing()
     for scenario in (each for each, ranks in SCENARIOS.items() if ranks == world):
         scenario()
-        check_order(scenario.__name__)
+        assert_no_faults(f"in {scenario.__name__}")
 
 
 @pytest.mark.parametrize("world", [2, 4])
 def test_sharded_scenarios(world):
-    on_devices(run_scenarios, Setup(NCCL, world), deadline=300)
+    on_devices(run_scenarios, Setup("nccl", world), deadline=300)
 
 
 def serve_between_updates(rank, world):
@@ -57,18 +51,14 @@ def test_shards_that_are_served_are_ordered_with_updates():
 
 
 def train_without_synchronising(step, rank, world):
-    allow_fsdp2s_way_of_freeing()
     model, _ = oracle.twins(Stack)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     oracle.backward(model(batch()))  # Connecting reads from the device.
-    waits_before = None if CARDS else rig.device().host_waits()
-    if CARDS:
-        torch.cuda.set_sync_debug_mode("error")
-    for number in range(5):
-        step(model, rank, number)
-        optimizer.step()
-        optimizer.zero_grad()
-    assert CARDS or rig.device().host_waits() == waits_before
+    with host_never_waits():
+        for number in range(5):
+            step(model, rank, number)
+            optimizer.step()
+            optimizer.zero_grad()
 
 
 def dense(model, rank, step):

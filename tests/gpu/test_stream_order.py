@@ -1,22 +1,22 @@
 """The user's streams and ours, and steps that must not make the host wait."""
 
-import pytest
 import torch
 
 from flexreduce import FlexDDP
 from gpu.devices import (
-    CARDS,
     GLOO,
     ONE_RANK,
     TWO_RANKS,
+    host_never_waits,
     keep_stream_busy,
     needs_cuda,
     on,
     on_devices,
 )
-from streams import rig
 from support.cases import Net, batch, direct, mse, random_layers, reentrant
 from support.oracle import TINY_BUCKETS, Subject, assert_gradients, plain_step
+
+pytestmark = needs_cuda
 
 
 class SlowBackward(torch.autograd.Function):
@@ -96,16 +96,8 @@ def train_without_waiting(rank, world):
             mse(model(batch(), path=[(step + rank) % 4, 0], run=reentrant)).backward()
 
     train(range(2))
-    if CARDS:
-        torch.cuda.set_sync_debug_mode("error")
+    with host_never_waits():
         train(range(2, 12))
-        with pytest.raises(RuntimeError, match="synchronizing"):
-            batch().sum().item()
-    else:
-        before = rig.device().host_waits()
-        train(range(2, 12))
-        batch().sum().item()
-        assert rig.device().host_waits() == before + 1
 
 
 def test_a_step_never_synchronises_the_device():
@@ -139,6 +131,5 @@ def replay_a_captured_step(rank, world):
     subject.check_steps(2, plain_step)
 
 
-@needs_cuda
 def test_a_whole_step_is_captured_in_a_graph():
-    on_devices(replay_a_captured_step, TWO_RANKS, {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0"})
+    on_devices(replay_a_captured_step, TWO_RANKS)

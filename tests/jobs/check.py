@@ -1,6 +1,7 @@
 """Runs a drawn job in real ranks, and compares it with a replay that never sees a wrapper.
 
-As a program, which `make jobs` runs, it takes the first seed and the number of jobs.
+As a program, which `make jobs` runs, it takes the first seed and the number of jobs. It runs them
+on cards if there are any.
 """
 
 import copy
@@ -20,6 +21,7 @@ from torch.distributed.algorithms.join import Join
 
 from flexreduce import FlexDDP, SyncError
 from flexreduce._build import load
+from gpu.devices import CARDS, Setup, on_devices
 from jobs.draw import draw_job
 from jobs.program import Program, Stack
 from support.cases import WIDTH
@@ -50,7 +52,7 @@ def freeze(stacks, frozen):
 
 def gradients(models, step):
     parameters = [p for wrapper in step.wrappers for p in models[wrapper].parameters()]
-    return [None if p.grad is None else p.grad.numpy().copy() for p in parameters]
+    return [None if p.grad is None else p.grad.cpu().numpy().copy() for p in parameters]
 
 
 def place_gradients(job, models):
@@ -205,12 +207,18 @@ def check_step(step, got, expected):
     raise AssertionError(f"the ranks raised {errors}")
 
 
-def check_job(seed):
+def on_cpus(body, world):
+    return run_ranks(body, world, timeout=20, deadline=60)
+
+
+def on_cards(body, world):
+    return on_devices(body, Setup("nccl", world))
+
+
+def check_job(seed, run=on_cpus):
     """Returns how many of its steps ended in each way."""
     job, endings = draw_job(seed), Counter()
-    results, (expected, *_) = zip(
-        *run_ranks(partial(train, job), job.world, timeout=20, deadline=60), strict=True
-    )
+    results, (expected, *_) = zip(*run(partial(train, job), job.world), strict=True)
     for at, phase in enumerate(job.phases):
         for number, step in enumerate(phase.steps):
             got = {rank: results[rank][at][number] for rank in step.work}
@@ -230,7 +238,7 @@ if __name__ == "__main__":
     total = Counter()
     for seed in range(first_seed, first_seed + count):
         try:
-            total += check_job(seed) + Counter(["jobs passed"])
+            total += check_job(seed, on_cards if CARDS else on_cpus) + Counter(["jobs passed"])
         except AssertionError as error:
             total["JOBS FAILED"] += 1
             print(f"seed {seed}: {error}", flush=True)

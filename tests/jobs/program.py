@@ -26,7 +26,7 @@ class Stack(nn.Module):
 
     def forward(self, x, stages):
         if self.has_cache and len(stages) > 3:
-            self.register_buffer("cache", torch.zeros(len(stages)), persistent=False)
+            self.register_buffer("cache", x.new_zeros(len(stages)), persistent=False)
         x = self.norm(x)
         for stage in stages:
             x = stage(self, x)
@@ -60,13 +60,13 @@ class Program:
         self.models, self.step, self.work = models, step, step.work[rank]
         self.rank, self.world, self.flushes = rank, job.world, job.flushes
         self.is_wrapped = isinstance(models[0], FlexDDP)
-        self.dice = torch.Generator().manual_seed(step.seed + rank)
+        self.dice = torch.Generator(torch.get_default_device()).manual_seed(step.seed + rank)
         self.collectives = 0
 
     def scale_by_all(self, grad):
         """Each has a size of its own, so that one which met the wrong partner would show."""
         self.collectives += 1
-        total = torch.full((self.collectives,), self.rank + 1.0)
+        total = grad.new_full((self.collectives,), self.rank + 1.0)
         if self.is_wrapped:
             dist.all_reduce(total)
         else:
@@ -95,7 +95,7 @@ class Program:
 
         def look_up(stack, x):
             return x + (
-                stack.table(torch.arange(WORDS)).mean(0)
+                stack.table(torch.arange(WORDS, device=x.device)).mean(0)
                 if use == "every row"
                 else stack.table(words)
             )

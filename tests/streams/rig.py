@@ -1,61 +1,44 @@
-"""A model on the test device whose layers run on several streams, beside its twin on the CPU."""
+"""A model on a card whose layers run on several streams, beside its twin on the CPU."""
 
 import copy
 from contextlib import contextmanager
 from functools import cache
-from pathlib import Path
-from types import SimpleNamespace
 
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from emulator.counters import assert_no_faults
 from flexreduce import FlexDDP
-from support.build import load_extension
+from gpu.devices import CARDS
 from support.oracle import assert_gradients, mean_gradients, run_step
 
 DEPTH = 6
 
 
 @cache
-def device():
-    """Installing a device is for good, so only a forked rank may call this."""
-    torch.utils.rename_privateuse1_backend("sim")
-    facts = SimpleNamespace(
-        is_available=lambda: True,
-        is_initialized=lambda: True,
-        device_count=lambda: 2,
-        current_device=lambda: 0,
-        manual_seed_all=lambda seed: None,
-        _is_in_bad_fork=lambda: False,
-        get_amp_supported_dtype=lambda: [torch.float16, torch.bfloat16],
-        # FSDP2 manages its streams through these.
-        Stream=lambda priority=0: torch.Stream("sim"),
-        Event=lambda: torch.Event("sim"),
-        current_stream=lambda device=None: torch.accelerator.current_stream(),
-        stream=lambda stream: stream,
-    )
-    torch._register_device_module("sim", facts)
-    sim = load_extension("sim_device", Path(__file__).with_name("module.cpp"))
-    dist.Backend.register_backend(
-        "simccl", lambda *how: sim.backend(dist.ProcessGroupGloo(*how)), devices="sim"
-    )
-    torch.autograd.graph.set_warn_on_accumulate_grad_stream_mismatch(False)
-    return sim
+def stream(number):
+    return torch.cuda.Stream()
+
+
+def card(offset):
+    """The rank's own card, or one after it."""
+    return torch.device("cuda", (torch.cuda.current_device() + offset) % CARDS)
+
+
+def move(tensor, device):
+    """A blocking copy to a card would make the host wait, which orders all that comes after it."""
+    return tensor.to(device, non_blocking=device.type == "cuda")
 
 
 @contextmanager
-def on_stream(stream):
-    """Forks from the first device's current stream, and joins it again unless the body raises."""
-    sim = device()
-    outer = sim.switch_to(stream)
-    sim.follow(stream, outer)
-    try:
+def on_stream(number):
+    """Forks from the current stream, and joins it again unless the body raises."""
+    outer = torch.cuda.current_stream()
+    stream(number).wait_stream(outer)
+    with torch.cuda.stream(stream(number)):
         yield outer
-    finally:
-        sim.switch_to(outer)
-    sim.follow(outer, stream)
+    outer.wait_stream(stream(number))
 
 
 class Stack(nn.Module):
@@ -65,23 +48,23 @@ class Stack(nn.Module):
         self.layers = nn.ModuleList(nn.Linear(8, 8, dtype=torch.float64) for _ in range(DEPTH))
         self.streams = None
 
-    def look_up(self, stream, words):
+    def look_up(self, number, words):
         if not self.streams:
             return self.table(words)
-        with on_stream(stream) as outer:
-            output = self.table(words.to(self.table.weight.device))
-            device().record_stream(output, outer)
+        with on_stream(number) as outer:
+            output = self.table(move(words, self.table.weight.device))
+            output.record_stream(outer)
         return output
 
     def run_layer(self, index, x):
         layer = self.layers[index]
-        x = x.to(layer.weight.device)
+        x = move(x, layer.weight.device)
         if not self.streams:
             return layer(x).tanh()
         with on_stream(self.streams[index]) as outer:
-            device().record_stream(x, self.streams[index])
+            x.record_stream(stream(self.streams[index]))
             output = layer(x).tanh()
-            device().record_stream(output, outer)
+            output.record_stream(outer)
         return output
 
     def forward(self, path=range(DEPTH), checkpointed=(), in_backward=None, x=None, is_tied=False):
@@ -101,19 +84,20 @@ class Stack(nn.Module):
 class Rig:
     """With `streams`, each layer runs on its own, and its accumulators are made there."""
 
-    def __init__(self, rank, world, streams=None, places=("sim:0",) * DEPTH, words=0, **options):
-        self.sim, self.rank, self.world = device(), rank, world
+    def __init__(self, rank, world, streams=None, places=None, words=0, **options):
+        self.rank, self.world = rank, world
+        torch.set_default_device(None)
+        torch.autograd.graph.set_warn_on_accumulate_grad_stream_mismatch(False)
         torch.manual_seed(0)  # An earlier rig leaves each rank with a seed of its own.
         self.twin = Stack(words)
         self.raw = copy.deepcopy(self.twin)
-        self.place(places)
+        self.place(places or [card(0)] * DEPTH)
         self.raw.streams, self.accumulators = streams, []
-        for layer, stream in zip(self.raw.layers, streams or (), strict=False):
-            with on_stream(stream):
+        for layer, number in zip(self.raw.layers, streams or (), strict=False):
+            with on_stream(number):
                 edges = map(torch.autograd.graph.get_gradient_edge, layer.parameters())
                 self.accumulators += edges
-        group = dist.new_group(backend="sim:simccl")
-        self.model = FlexDDP(self.raw, process_group=group, **{"bucket_cap_mb": 0.0012, **options})
+        self.model = FlexDDP(self.raw, **{"bucket_cap_mb": 0.0012, **options})
 
     def place(self, places):
         self.raw.table.to(places[0])
@@ -124,19 +108,20 @@ class Rig:
         run_step(step_of, self.model, self.raw, self.rank, step)
 
     def gradients(self):
-        """Read on the current stream, as an optimizer would."""
-        seen = copy.deepcopy(self.twin)
-        for ours, theirs in zip(seen.parameters(), self.raw.parameters(), strict=True):
-            ours.grad = None if theirs.grad is None else self.sim.inspect(theirs.grad)
-        return seen
+        """Copies, made on the current stream as an optimizer would read them."""
+        return [None if each.grad is None else each.grad.clone() for each in self.raw.parameters()]
 
     def check_steps(self, step_of, count=5, tolerance=None):
+        """The host reads nothing until the last step has been launched, so that it orders none."""
+        seen = []
         for step in range(count):
-            expected = mean_gradients(step_of, self.twin, range(self.world), step)
             self.run(step_of, step)
-            assert_gradients(self.gradients(), expected, tolerance)
+            seen.append(self.gradients())
             self.raw.zero_grad()
-            self.check_order()
-
-    def check_order(self):
-        assert not self.sim.races(), f"RACE: {self.sim.races()}"
+        assert_no_faults()
+        holder = copy.deepcopy(self.twin)
+        for step, gradients in enumerate(seen):
+            for parameter, gradient in zip(holder.parameters(), gradients, strict=True):
+                parameter.grad = None if gradient is None else gradient.cpu()
+            expected = mean_gradients(step_of, self.twin, range(self.world), step)
+            assert_gradients(holder, expected, tolerance)

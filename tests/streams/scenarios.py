@@ -1,11 +1,12 @@
-"""Each runs in two ranks on the test device, and fails on a wrong gradient or a missing wait."""
+"""Each runs in two ranks on cards, and fails on a wrong gradient or a missing wait."""
 
 import pytest
 import torch
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
+from emulator.counters import assert_no_faults
 from flexreduce import PeerBackwardError
-from streams.rig import DEPTH, Rig, on_stream
+from streams.rig import DEPTH, Rig, card, on_stream, stream
 from support.cases import no_sync
 
 SIDE_STREAMS = (1, 2, 3, 4, 5, 6)
@@ -56,7 +57,7 @@ def one_stream(rank, world):
     rig = Rig(rank, world)
     for step_of in (dense, changing, late):
         rig.check_steps(step_of)
-    assert rig.model.stats().kernels == "aten"
+    assert rig.model.stats().kernels == "cuda"
 
 
 def side_streams(rank, world):
@@ -116,7 +117,7 @@ def failed_backward(rank, world):
     with pytest.raises((PeerBackwardError, torch.OutOfMemoryError)), on_stream(7):
         loss.backward()
     rig.gradients()
-    rig.check_order()
+    assert_no_faults()
     rig.raw.zero_grad()
     rig.check_steps(dense, 3)
 
@@ -130,7 +131,7 @@ def failure_after_the_last_bucket(rank, world):
     @torch.enable_grad()
     def unplanned_then_failing(_):
         with on_stream(SIDE_STREAMS[-1]):
-            x = torch.ones(2, 8, dtype=torch.float64, device="sim:0", requires_grad=True) * 1
+            x = torch.ones(2, 8, dtype=torch.float64, device="cuda", requires_grad=True) * 1
             x.register_hook(run_out)
             loss = rig.raw.layers[-1](x).sum()
             loss.backward()
@@ -144,22 +145,21 @@ def failure_after_the_last_bucket(rank, world):
     rows.register_hook(unplanned_then_failing)
     with pytest.raises(torch.OutOfMemoryError):
         rig.model(range(DEPTH - 1), x=rows).backward()
-    assert rig.gradients().layers[-1].weight.grad is not None
-    rig.check_order()
+    assert rig.gradients()[-2] is not None
+    assert_no_faults()
 
 
 def _read_on_a_side_stream_and_let_go(rig):
     rig.check_steps(dense, 2)
     for step in range(2):
         rig.run(dense, step)
-        rig.sim.follow(7, 0)
-        outer = rig.sim.switch_to(7)  # Unlike `on_stream`, this is never joined again.
-        for parameter in rig.raw.parameters():
-            parameter.grad.sum()
-            rig.sim.record_stream(parameter.grad, 7)
-        rig.sim.switch_to(outer)
+        stream(7).wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream(7)):  # Unlike `on_stream`, this is never joined again.
+            for parameter in rig.raw.parameters():
+                parameter.grad.sum()
+                parameter.grad.record_stream(stream(7))
         rig.raw.zero_grad()
-    rig.check_order()
+    assert_no_faults()
 
 
 def recorded_gradient_whose_slot_is_reused(rank, world):
@@ -174,10 +174,11 @@ def recorded_gradient_whose_bucket_is_freed(rank, world):
 
 
 def several_devices(rank, world):
-    rig = Rig(rank, world, places=["sim:0", "sim:0", "sim:1", "sim:1", "cpu", "sim:0"])
+    home, other = card(0), card(1)
+    rig = Rig(rank, world, places=[home, home, other, other, "cpu", home])
     for step_of in (dense, changing, late):
         rig.check_steps(step_of)
-    rig.place(["sim:1", "sim:0", "cpu", "sim:1", "sim:0", "sim:1"])
+    rig.place([other, home, "cpu", other, home, other])
     rig.check_steps(changing)
 
 

@@ -29,11 +29,6 @@ def build_program(source, patterns, flags):
     return _make(source.stem, source, partial(_as_one_unit, patterns), flags)
 
 
-def load_extension(name, source):
-    """The source defines PYBIND11_MODULE(name)."""
-    return _build._import(name, _make(f"{name}.so", source, partial(_as_one_unit, [])))
-
-
 def _with_kernel_units(files, own):
     """Each kernel keeps its unit, and so its flags."""
     units = group_into_units(path for path in files if path.startswith("csrc/kernels/"))

@@ -1,0 +1,26 @@
+"""A share of the seeded random jobs, replicated and sharded, over NCCL."""
+
+from collections import Counter
+from functools import partial
+
+import pytest
+
+from gpu.devices import Setup, needs_cuda, on_devices
+from jobs.check import check_job, on_cards
+from sharded.oracle import needs_support
+from sharded.test_random_programs import SEEDS, run_program
+
+pytestmark = needs_cuda
+
+
+@pytest.mark.parametrize("first_seed", [0, 10])
+def test_every_step_is_exact_or_raises_as_documented(first_seed):
+    seeds = range(first_seed, first_seed + 10)
+    endings = sum((check_job(seed, on_cards) for seed in seeds), Counter())
+    assert endings["exact"] > endings["failed"] > 0
+
+
+@needs_support
+@pytest.mark.parametrize("seed", SEEDS)
+def test_random_sharded_program(seed):
+    on_devices(partial(run_program, seed), Setup("nccl", 2 + seed % 3))
