@@ -8,17 +8,23 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 PYTEST := $(BIN)/python -m pytest -q --timeout 600
 TORCHRUN := $(BIN)/python -m torch.distributed.run --standalone --nproc-per-node 2
-CORE_TESTS := tests/kernels tests/exactness tests/surface tests/faults tests/streams tests/gpu \
-              tests/combinations tests/habits tests/jobs tests/sharded tests/diagnosis \
-              tests/install/test_newer_torch.py
-CXX_FILES = $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu')
+CORE_TESTS := tests/kernels tests/exactness tests/surface tests/faults tests/combinations \
+              tests/habits tests/jobs tests/sharded tests/diagnosis tests/install/test_newer_torch.py
+# The emulator needs a CUDA 13 build of torch.
+EMULATED_TORCH ?= $(NEWEST_TORCH)
+EMULATED_VENV := .venv-$(EMULATED_TORCH)
+EMULATED := PATH="$(abspath $(EMULATED_VENV))/bin:$$PATH" PYTHONPATH=src:tests:. tests/emulator/run
+CXX_FILES = $(shell find csrc tests -name '*.h' -o -name '*.cpp')
 
 .PHONY: demo test lint format benchmark benchmark-link benchmark-bytes benchmark-scaling test-torch \
         benchmark-sharded test-cuda-build test-gpu test-install test-libraries soak jobs sanitize \
-        build environments
+        build environments demo-emulated test-emulated jobs-emulated
 
 demo: build
 	$(TORCHRUN) examples/finetune.py $(ARGS)
+
+demo-emulated: $(EMULATED_VENV)/.ready-trainer
+	$(EMULATED) torchrun --standalone --nproc-per-node 2 examples/finetune.py $(ARGS)
 
 test: build
 	$(PYTEST) -n $(WORKERS) $(ARGS)
@@ -29,7 +35,7 @@ $(READY): pyproject.toml
 	$(BIN)/python -m pip install -q -e '.[test,lint]'
 	touch $@
 
-environments: $(READY) .venv-$(NEWEST_TORCH)/.ready-core
+environments: $(READY) $(EMULATED_VENV)/.ready-trainer
 
 build: $(READY)
 	$(BIN)/python -m flexreduce build
@@ -71,9 +77,21 @@ test-torch: .venv-$(TORCH)/.ready-core
 	.venv-$*/bin/python -m pip install -q torch==$* ninja numpy expecttest pytest pytest-timeout pytest-xdist
 	touch $@
 
-# Compiles and links the CUDA kernels, which needs nvcc but no GPU, and tests that build on the CPU.
+.PRECIOUS: .venv-%/.ready-core
+.venv-%/.ready-trainer: .venv-%/.ready-core
+	.venv-$*/bin/python -m pip install -q transformers accelerate
+	touch $@
+
+# On a CUDA build of torch, where the CUDA kernel is compiled too. It needs no GPU.
 test-cuda-build:
-	TORCH_CUDA_ARCH_LIST='8.0;9.0' $(MAKE) test-torch TORCH=$(NEWEST_TORCH)
+	$(MAKE) test-torch TORCH=$(NEWEST_TORCH)
+
+test-emulated: $(EMULATED_VENV)/.ready-trainer
+	EMULATOR_CARDS=8 $(EMULATED) python -m pytest -q --timeout 600 -n $(WORKERS) \
+	  tests/emulator tests/streams tests/gpu $(ARGS)
+
+jobs-emulated: $(EMULATED_VENV)/.ready-core
+	EMULATOR_CARDS=8 $(EMULATED) python -m jobs.check $(or $(ARGS),0 500)
 
 # Offline, in the Python that is already there, which needs only torch, ninja and pytest.
 test-gpu:

@@ -29,7 +29,7 @@ from benchmarks.workloads import WORKLOADS, Step, Workload, small_layers
 from flexreduce._build import load
 from support.build import load_kernels
 
-LEAST_BANDWIDTH_SHARE = 0.85  # Of our own kernels. ATen's need two passes, and have no target.
+LEAST_BANDWIDTH_SHARE = 0.85  # Of our own kernels. ATen's have no target.
 TOKENS = 4096
 Figure = dict[str, Any]
 

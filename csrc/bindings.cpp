@@ -16,6 +16,8 @@ namespace py = pybind11;
 namespace flexreduce {
 namespace {
 
+using WithoutGil = py::call_guard<py::gil_scoped_release>;
+
 // An autograd thread may hold the mutex and need the GIL, so the GIL is let go first.
 struct Exclusive {
   explicit Exclusive(Connection& connection) : lock(connection.mutex) {}
@@ -129,13 +131,25 @@ void raise_faults_as(py::type refused, py::type peer_backward, py::type lost) {
 }
 
 void bind_connection(py::module_& module) {
+  using Oldest = CollectivesInFlight::Oldest;
+  py::class_<Oldest>(module, "OldestCollective")
+      .def_readonly("group", &Oldest::group)
+      .def_readonly("round", &Oldest::round)
+      .def_readonly("seconds_since_launch", &Oldest::seconds_since_launch)
+      .def_readonly("seconds_since_progress", &Oldest::seconds_since_progress)
+      .def_readonly("may_be_misordered", &Oldest::may_be_misordered);
+  py::class_<CollectivesInFlight>(module, "CollectivesInFlight")
+      .def("oldest_incomplete", &CollectivesInFlight::oldest_incomplete, WithoutGil())
+      .def("abort_if_watched", &CollectivesInFlight::abort_if_watched, WithoutGil());
   py::class_<Connection, std::shared_ptr<Connection>>(module, "Connection")
       .def(py::init([](int rank, std::vector<int> global_ranks) {
         return std::make_shared<Connection>(Ranks{rank, std::move(global_ranks)});
       }))
       .def("connect_sockets", locked(&Connection::connect_sockets))
       .def("connect_through_group", locked(&Connection::connect_through_group))
-      .def("position", &Connection::position);
+      .def("position", &Connection::position)
+      .def("has_closed_link", &Connection::has_closed_link)
+      .def_readonly("in_flight", &Connection::in_flight);
 }
 
 void bind_timer(py::module_& module) {
@@ -171,10 +185,11 @@ void listen_to_collectives(py::object listen) {
 }
 
 void bind_channel_client(py::module_& module) {
-  using WithoutGil = py::call_guard<py::gil_scoped_release>;
   py::class_<ChannelClient, std::shared_ptr<ChannelClient>>(module, "ChannelClient")
       .def(py::init<std::shared_ptr<Connection>, GroupPtr, c10::Device, py::object>())
-      .def("add_group", &ChannelClient::add_group, WithoutGil())
+      .def("begin_watch", &ChannelClient::begin_watch)
+      .def("end_watch", &ChannelClient::end_watch, WithoutGil())
+      .def("check_not_aborted", &ChannelClient::check_not_aborted, WithoutGil())
       .def("exchange_lines", &ChannelClient::exchange_lines, WithoutGil())
       .def("give_up", &ChannelClient::give_up, WithoutGil());
   module.def("listen_on_this_thread", &listen_on_this_thread);
@@ -214,7 +229,7 @@ void bind_wrapper(py::module_& module) {
       .def_property_readonly("are_buffers_due", &Wrapper::are_buffers_due)
       .def_property_readonly("rank_name",
                              [](const Wrapper& self) { return self.connection->ranks.my_name(); })
-      .def("is_armed", &Wrapper::is_armed, py::call_guard<py::gil_scoped_release>())
+      .def("is_armed", &Wrapper::is_armed, WithoutGil())
       .def_property_readonly("has_open_round",
                              [](const Wrapper& self) { return self.reducer.round() != nullptr; })
       .def_property_readonly("rounds_opened", &Wrapper::rounds_opened)

@@ -28,6 +28,7 @@ Reducer::Reducer(const NamedTensors& parameters, const std::vector<int>& slotted
       transport_(make_transport("process_group", group_)),
       schedule_(registry_.items(), bits_of(slotted), policy()),
       buckets_(registry_, schedule_) {
+  connection.in_flight.add_group(group_.process_group());
   // With one rank there is no order to keep.
   if (group_.is_written_in_python() && group_.size() > 1) schedule_.note_python_group();
   for (int index = 0; index < registry_.size(); ++index) {
@@ -126,6 +127,8 @@ void Reducer::open_round(RoundKind kind) {
     open_.emplace(TensorMover::Context{registry_, schedule_, buckets_, group_, transport_,
                                        connection_, options_.keeps_gradients_apart},
                   schedule_, kind, caller_streams_);
+    if (!is_capturing_)
+      open_->watch.emplace(connection_.in_flight, ledger_.rounds + 1, group_.home());
   });
   closing_streams_.reset();
 }
@@ -208,7 +211,14 @@ void Reducer::before_collective() {
   communicate([&] { open_->round.before_collective(); });
 }
 
+// Whether some rank may launch buckets before a send, a receive or a collective on a smaller group,
+// and its partner after it. The answer is the same on every rank.
+bool Reducer::launches_beside_model() const {
+  return schedule_.reason_to_hold() == HoldReason::kNone && !schedule_.has_static_graph();
+}
+
 void Reducer::before_other_communication() {
+  if (launches_beside_model()) connection_.in_flight.note_possible_misorder();
   communicate([&] { open_->round.before_other_communication(); });
 }
 
@@ -229,7 +239,13 @@ Summary Reducer::close_round(uint16_t flags, const std::optional<Fault>& failure
   Outcome outcome;
   try {
     communicate([&] {
+      const bool was_launching = launches_beside_model();
       outcome = open_->round.close(flags, failure);
+      // If the devices are deadlocked, that can be raised only while the round lasts.
+      if (was_launching && outcome.merged.has(Summary::kOtherCommunication)) {
+        connection_.in_flight.note_possible_misorder();
+        connection_.wait_for_collectives_in_flight();
+      }
       record(outcome);
     });
   } catch (const Fault& fault) {

@@ -31,15 +31,35 @@ void advance_positions(const c10d::ProcessGroup& group) {
   for (Connection* connection : connections) connection->note_user_collective();
 }
 
+// Gloo makes the host wait, even for tensors on a GPU.
+bool is_queued_on_device(c10d::ProcessGroup& group, c10::DispatchKeySet keys) {
+  for (const c10::Device device : group.getDeviceTypes()) {
+    if (!device.is_cpu() && keys.has(c10::computeDispatchKey({}, at::kStrided, device))) {
+      return !is_gloo(group, device.type());
+    }
+  }
+  return false;
+}
+
 void around_collective(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                        torch::jit::Stack* stack) {
   const c10::DispatchKeySet below(c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::BackendSelect);
-  if (Connection::is_used_by_this_thread()) return op.redispatchBoxed(keys & below, stack);
   const GroupPtr group =
       find_argument(op, *stack, "process_group")->toCustomClass<c10d::ProcessGroup>();
-  const std::string& name = op.schema().name();
   const c10::IValue* const is_async = find_argument(op, *stack, "async_op");
   const bool is_synchronous = is_async && !is_async->toBool();
+  const bool is_ours = Connection::is_used_by_this_thread();
+  const auto redispatch_in_flight = [&] {
+    const bool is_on_device = is_queued_on_device(*group, keys);
+    CollectivesInFlight::Launch launch(group, is_on_device);
+    op.redispatchBoxed(keys & below, stack);
+    if (is_synchronous) return launch.ends_with_current_stream();
+    // The model's work is not kept, since that would keep its tensors allocated.
+    if (is_ours && is_on_device) launch.ends_with(stack->back().toCustomClass<c10d::Work>());
+  };
+  if (is_ours) return redispatch_in_flight();
+
+  const std::string& name = op.schema().name();
   const bool will_block = is_synchronous && keys.has(c10::DispatchKey::CPU);
   // A background thread, such as that of `async_save`, has no task.
   const bool is_in_backward = current_task() != kNoTask;
@@ -55,7 +75,7 @@ void around_collective(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
     // NCCL puts a collective that is not asynchronous on the caller's stream, and needs no wait.
     std::optional<StepTimer::Blocked> blocked;
     if (is_part_of_step && is_synchronous) blocked.emplace();
-    op.redispatchBoxed(keys & below, stack);
+    is_part_of_step ? redispatch_in_flight() : op.redispatchBoxed(keys & below, stack);
     auto work = will_block ? stack->back().toCustomClass<c10d::Work>() : nullptr;
     if (work && waiter) waiter(*work);
     return work;

@@ -1,6 +1,6 @@
-// Makes `grad.record_stream(stream)` work for a gradient that lives in a bucket. The caching
-// allocator ignores that call for memory that it did not hand out, and it is the reducer, not the
-// allocator, that reuses a slot.
+// Makes `grad.record_stream(stream)` work for a gradient that lives in a bucket. It is the reducer,
+// not the allocator, that reuses a slot. For memory that it did not hand out, torch's caching
+// allocator ignores the call, and its cudaMallocAsync allocator fails.
 #include <ATen/ops/record_stream_ops.h>
 #include <torch/library.h>
 
@@ -11,11 +11,11 @@ namespace {
 
 void record_stream(c10::DispatchKeySet keys, at::Tensor& tensor, c10::Stream stream) {
   const c10::DispatchKeySet below(c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::BackendSelect);
-  at::_ops::record_stream::redispatch(keys & below, tensor, stream);
-  if (const BucketStorage* lender = BucketStorage::lender_of(tensor)) {
-    BucketStorage::note_recorded_stream(tensor, stream);
-    lender->flat().record_stream(stream);  // The whole bucket may be freed before it is reused.
-  }
+  const BucketStorage* const lender = BucketStorage::lender_of(tensor);
+  if (lender) BucketStorage::note_recorded_stream(tensor, stream);
+  // The whole bucket may be freed before it is reused, and it is what the allocator handed out.
+  at::Tensor allocated = lender ? lender->flat() : tensor;
+  at::_ops::record_stream::redispatch(keys & below, allocated, stream);
 }
 
 // Every call passes through BackendSelect, and torch registers nothing there for this operator.

@@ -89,7 +89,15 @@ void Connection::run(Client& client, c10::function_ref<void()> step) {
     --running_steps;
   });
   try {
-    step();
+    // Once the groups have been aborted, that is the cause of whatever else happens.
+    check_not_aborted();
+    try {
+      step();
+    } catch (...) {
+      check_not_aborted();
+      throw;
+    }
+    check_not_aborted();
   } catch (const Fault& fault) {
     if (fault.kind == Fault::kLost) break_down(fault.what());
     throw;
@@ -100,6 +108,19 @@ void Connection::run(Client& client, c10::function_ref<void()> step) {
   } catch (const std::exception& error) {
     break_down(ranks.my_name() + " stopped while synchronising: " + first_line(error.what()));
     throw;
+  }
+}
+
+void Connection::check_not_aborted() {
+  const std::optional<std::string> reason = in_flight.abort_reason();
+  if (!reason) return;
+  if (sockets_) sockets_->check_peers(std::chrono::seconds(0));  // They can say who was lost first.
+  throw Fault(Fault::kLost, *reason);
+}
+
+void Connection::wait_for_collectives_in_flight() {
+  for (Wait wait(*this); in_flight.oldest_incomplete(); wait.tick()) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
   }
 }
 
@@ -127,12 +148,13 @@ void Connection::break_down(const std::string& reason) noexcept {
   if (breakdown_) return;
   breakdown_ = reason;
   if (sockets_) sockets_->give_up(reason);
-  client_->abort_group();
+  in_flight.abort_groups();
 }
 
 void Connection::still_waiting(double seconds, int peer) {
   const bool is_interrupted = InterruptWatch::has_seen_interrupt();
   TORCH_CHECK(!is_interrupted || seconds < kSecondsBeforeInterrupting, "KeyboardInterrupt");
+  check_not_aborted();
   if (sockets_) sockets_->check_peers(kGraceForLeavers);
   // The wait may be for a rank that first needs this one to pass a message on.
   if (channel_ && channel_->is_running()) channel_->progress();

@@ -7,6 +7,7 @@
 #include <mutex>
 #include <thread>
 
+#include "host/collectives_in_flight.h"
 #include "host/position.h"
 #include "host/socket_channel.h"
 #include "timing/step_timer.h"
@@ -19,8 +20,6 @@ class Connection final : public WaitMonitor {
   // The wrapper on whose behalf the connection is used.
   class Client : public WaitMonitor {
    public:
-    // For when the ranks are out of step, so that the group's collectives may never complete.
-    virtual void abort_group() noexcept = 0;
     // What is known of the ranks that the last wait was for.
     virtual std::string describe_absent_ranks() = 0;
   };
@@ -43,6 +42,11 @@ class Connection final : public WaitMonitor {
   void run(Client& client, c10::function_ref<void()> step);
   // Whether this thread is inside `run`, so that a collective is ours and not the model's.
   static bool is_used_by_this_thread();
+
+  // Blocks the host until the device has run all that is in flight. For use inside `run`.
+  void wait_for_collectives_in_flight();
+  // Whether a neighbour has ended or given up. It needs no mutex once the connection is open.
+  bool has_closed_link() const { return sockets_ && sockets_->has_closed_link(); }
 
   // Notes the thread that runs the training loop of this group's wrappers.
   void note_training_thread() { training_thread_ = std::this_thread::get_id(); }
@@ -70,6 +74,7 @@ class Connection final : public WaitMonitor {
   // Guards this object and the reducers that use it. Nobody may wait for it with the GIL held.
   std::recursive_mutex mutex;
   const Ranks ranks;
+  CollectivesInFlight in_flight;
   // These come from the latest round or new wrapper on the group, and are the same on every rank.
   bool has_several_wrappers = false;  // On some rank.
   // Whether a rank may wait for a turn in the middle of backward. If the ranks have no shared count
@@ -82,6 +87,7 @@ class Connection final : public WaitMonitor {
   void wait_ended() override { StepTimer::end_blocked(); }
   void pass_on_progress();
   void check_same_group_as_previous_rank();
+  void check_not_aborted();
   Fault explain(const GroupError& error);
   void break_down(const std::string& reason) noexcept;
 

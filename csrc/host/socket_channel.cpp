@@ -1,6 +1,7 @@
 #include "host/socket_channel.h"
 
 #include <poll.h>
+#include <sys/socket.h>
 
 #include <cerrno>
 #include <limits>
@@ -109,6 +110,12 @@ void SocketChannel::check_peers(std::chrono::milliseconds grace) {
   }
 }
 
+bool SocketChannel::has_closed_link() const {
+  std::vector<pollfd> watched;
+  for (const auto& link : links_) watched.push_back({link->descriptor(), POLLRDHUP, 0});
+  return ::poll(watched.data(), watched.size(), 0) > 0;
+}
+
 void SocketChannel::throw_lost(const Link& link) const {
   // A rank that gave up knows the first cause, which says more than its own leaving does.
   for (const auto& other : links_) {
@@ -135,7 +142,10 @@ void SocketChannel::notify(const Bytes& payload) {
 }
 
 void SocketChannel::give_up(const std::string& reason) {
-  for (const auto& link : links_) link->send(kGivingUp, reason);
+  for (const auto& link : links_) {
+    link->send(kGivingUp, reason);
+    if (!link->has_unsent()) ::shutdown(link->descriptor(), SHUT_WR);
+  }
 }
 
 }  // namespace flexreduce

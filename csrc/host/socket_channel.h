@@ -31,7 +31,10 @@ class SocketChannel final : public Channel {
   // Throws if a peer has given up, or has been gone for `grace`. A peer that has its result may
   // leave while this rank is still receiving, so a closed link is not at once a fault.
   void check_peers(std::chrono::milliseconds grace);
-  // Tells the neighbours, who tell theirs, that this rank will not go on.
+  // It reads nothing from the sockets, so any thread may call it.
+  bool has_closed_link() const;
+  // Tells the neighbours, who tell theirs, that this rank will not go on. Their links then count as
+  // closed.
   void give_up(const std::string& reason);
   void notify(const Bytes& payload);
   // These compare this rank with the one before it, whose message is the first that it takes.

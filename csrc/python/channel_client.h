@@ -14,8 +14,10 @@ class ChannelClient final : public Connection::Client {
   // `reporter` has the methods `still_waiting(seconds, peer)` and `describe_absent_ranks()`.
   ChannelClient(std::shared_ptr<Connection> connection, GroupPtr group, c10::Device home,
                 pybind11::object reporter)
-      : connection_(std::move(connection)), reporter_(std::move(reporter)) {
-    groups_.emplace_back(std::move(group), home, *connection_);
+      : connection_(std::move(connection)),
+        reporter_(std::move(reporter)),
+        group_(std::move(group), home, *connection_) {
+    connection_->in_flight.add_group(group_.process_group());
   }
 
   ~ChannelClient() override {
@@ -23,9 +25,12 @@ class ChannelClient final : public Connection::Client {
     reporter_ = pybind11::object();
   }
 
-  // Another group whose collectives will never complete once a rank is lost.
-  void add_group(GroupPtr group) {
-    groups_.emplace_back(std::move(group), groups_[0].home(), *connection_);
+  void begin_watch(int64_t round) { watch_.emplace(connection_->in_flight, round, group_.home()); }
+  void end_watch() { watch_.reset(); }
+
+  // Throws if the groups have been aborted.
+  void check_not_aborted() {
+    if (connection_->in_flight.abort_reason()) run([] {});
   }
 
   Bytes exchange_lines(const Bytes& mine) {
@@ -36,7 +41,7 @@ class ChannelClient final : public Connection::Client {
 
   // Blocks until a collective on the CPU has completed, and meanwhile notices lost ranks.
   void wait_for(c10d::Work& work) {
-    run([&] { groups_[0].await(work, c10::kCPU); });
+    run([&] { group_.await(work, c10::kCPU); });
   }
 
   // Tells the peers why this rank cannot go on, unless the connection has already broken down.
@@ -65,13 +70,10 @@ class ChannelClient final : public Connection::Client {
     return reporter_.attr("describe_absent_ranks")().cast<std::string>();
   }
 
-  void abort_group() noexcept override {
-    for (Group& group : groups_) group.abort();
-  }
-
   const std::shared_ptr<Connection> connection_;
   pybind11::object reporter_;
-  std::vector<Group> groups_;  // The first is the connection's own.
+  Group group_;
+  std::optional<CollectivesInFlight::Watch> watch_;
 };
 
 }  // namespace flexreduce

@@ -7,6 +7,10 @@
 
 namespace flexreduce {
 
+bool is_gloo(c10d::ProcessGroup& group, c10::DeviceType type) {
+  return group.getBackend(type)->getBackendName() == "gloo";
+}
+
 Group::Group(GroupPtr group, c10::Device home, WaitMonitor& monitor)
     : group_(std::move(group)), home_(home), monitor_(monitor) {
   for (c10::Device device : group_->getDeviceTypes()) device_types_.push_back(device.type());
@@ -39,7 +43,7 @@ bool Group::has_backend_for(c10::DeviceType type) const {
 }
 
 bool Group::uses_gloo_for(c10::DeviceType type) const {
-  return has_backend_for(type) && group_->getBackend(type)->getBackendName() == "gloo";
+  return has_backend_for(type) && is_gloo(*group_, type);
 }
 
 void Group::finish_started() {
@@ -105,18 +109,6 @@ void Group::block_until_complete(c10::ivalue::Future& future) {
     std::unique_lock lock(signal->mutex);
     if (signal->changed.wait_for(lock, Wait::kTick, [&] { return signal->is_set; })) return;
   }
-}
-
-void Group::abort() noexcept {
-  try {
-    // NCCL's kernels would wait for ever, and so would everything that synchronises the device.
-    group_->abort();
-  } catch (const std::exception& error) {
-    TORCH_WARN("flexreduce could not abort the process group, so exit may hang: ", error.what());
-  }
-  // Gloo cannot abort, and its destructor waits for its collectives, so the group is never freed.
-  GroupPtr(group_).release();
-  started_.clear();
 }
 
 }  // namespace flexreduce

@@ -17,12 +17,16 @@ struct GroupError : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
+// The group must have a backend for that type of device.
+bool is_gloo(c10d::ProcessGroup& group, c10::DeviceType type);
+
 class Group {
  public:
   // Tensors on a device that the group does not serve travel through `home`, which is the device of
   // the module's first parameter.
   Group(GroupPtr group, c10::Device home, WaitMonitor& monitor);
 
+  const GroupPtr& process_group() const { return group_; }
   int rank() const { return group_->getRank(); }
   int size() const { return group_->getSize(); }
   c10::Device home() const { return home_; }
@@ -42,9 +46,6 @@ class Group {
   void await(const FuturePtr& future);
   // Blocks the host, and tells the monitor meanwhile. It leaves an error for `wait` to raise.
   void block_until_complete(c10d::Work& work);
-
-  // Lets the process end although some of its collectives will never be matched.
-  void abort() noexcept;
 
  private:
   struct Started {

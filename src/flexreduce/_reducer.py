@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from flexreduce import _engine, _power_sgd, _report, _stall_watch
+from flexreduce import _abort_watch, _engine, _power_sgd, _report, _stall_watch
 from flexreduce._buffers import ModuleBuffers
 from flexreduce._build import load
 from flexreduce._callbacks import Callbacks
@@ -113,7 +113,8 @@ class Reducer:
         self._connection.unconnected.remove(self)
         self.core.finish_connecting()
         assert self._options.stall_seconds is not None
-        _stall_watch.watch(self._group, self._home, self._connection, self._options.stall_seconds)
+        for watch in (_stall_watch.watch, _abort_watch.watch):
+            watch(self._group, self._home, self._connection, self._options.stall_seconds)
 
     def rounds(self) -> int:
         return int(self.core.stats()[0])

@@ -24,6 +24,7 @@ _LOG = logging.getLogger("flexreduce")
 _MOST_NAMED = 8
 POLLS_PER_STALL = 12
 POLLS_TO_ANSWER = 3
+_WAITING = (0,)  # All ranks sign with this position, so a result has it only if all have signed.
 
 
 def group_timeout(group: dist.ProcessGroup, device: torch.device) -> float:
@@ -108,8 +109,8 @@ class Attendance:
         self._store.delete_key(self._list_key)
 
 
-class StoreThread(threading.Thread):
-    """A thread, because a store hangs with the rank or the link that serves it."""
+class BackgroundThread(threading.Thread):
+    """It polls until it is dismissed, at the latest when Python exits."""
 
     def __init__(self, name: str) -> None:
         super().__init__(name=name, daemon=True)
@@ -117,7 +118,7 @@ class StoreThread(threading.Thread):
         atexit.register(self.dismiss)
 
     def dismiss(self) -> None:
-        """A thread that is inside the store when Python exits would abort the process."""
+        """A thread that is inside C++ when Python exits would abort the process."""
         self._dismissed.set()
         self.join(0.5)
 
@@ -130,7 +131,9 @@ class StoreThread(threading.Thread):
         raise NotImplementedError
 
 
-class _PollingThread(StoreThread):
+class _PollingThread(BackgroundThread):
+    """A thread, because a store hangs with the rank or the link that serves it."""
+
     def __init__(self, attendance: Attendance, poll_seconds: float) -> None:
         super().__init__("flexreduce-roll-call")
         self.attendance, self._poll_seconds = attendance, poll_seconds
@@ -139,7 +142,7 @@ class _PollingThread(StoreThread):
 
     def _keep_polling(self) -> None:
         while time.monotonic() < self.needed_until:
-            self.attendance.poll()
+            self.attendance.poll(_WAITING)
             self.answered_at = time.monotonic()
             if self._dismissed.wait(self._poll_seconds):
                 break
@@ -176,7 +179,10 @@ class RollCall:
         if seconds >= timeout:
             absent = self.describe_absent_ranks(round_)
             return f"{self._describe()}, the process group's timeout: {absent}"
-        if before < self._stall_seconds <= seconds:
+        # The training thread and the abort watch may both see one stall.
+        is_logged = time.monotonic() - self._connection.stall_logged_at < self._stall_seconds
+        if before < self._stall_seconds <= seconds and not is_logged:
+            self._connection.stall_logged_at = time.monotonic()
             _LOG.warning("flexreduce: %s: %s", self._describe(), self.describe_absent_ranks(round_))
         return None
 
@@ -196,6 +202,9 @@ class RollCall:
             self._thread = _PollingThread(attendance, self._poll_seconds)
             self._thread.start()
         self._thread.needed_until = time.monotonic() + 1
+
+    def are_all_waiting(self) -> bool:
+        return self._thread is not None and self._thread.attendance.missing.position == _WAITING
 
     def describe_absent_ranks(self, round_: int) -> str:
         thread, now = self._thread, time.monotonic()

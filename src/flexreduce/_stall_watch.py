@@ -21,8 +21,8 @@ from flexreduce._roll_call import (
     POLLS_PER_STALL,
     POLLS_TO_ANSWER,
     Attendance,
+    BackgroundThread,
     Missing,
-    StoreThread,
     group_timeout,
     name_ranks,
 )
@@ -49,7 +49,7 @@ def _is_served(store: dist.Store) -> bool:
     return True
 
 
-class _StallWatch(StoreThread):
+class _StallWatch(BackgroundThread):
     """It holds the group only during a poll, and ends when that has been destroyed."""
 
     def __init__(

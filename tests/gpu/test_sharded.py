@@ -4,6 +4,7 @@ from functools import partial
 
 import pytest
 import torch
+import torch.distributed._symmetric_memory as symmetric_memory
 
 from emulator.counters import assert_no_faults
 from gpu.devices import TWO_RANKS, Setup, host_never_waits, keep_stream_busy, needs_cuda, on_devices
@@ -11,6 +12,7 @@ from sharded import oracle
 from sharded.models import Stack
 from sharded.scenarios import SCENARIOS
 from support.cases import DEPTH, batch
+from support.faults import listen_to_log
 
 pytestmark = [needs_cuda, oracle.needs_support]
 
@@ -72,3 +74,33 @@ def alternating(model, rank, step):
 @pytest.mark.parametrize("step", [dense, alternating])
 def test_the_host_never_waits_for_the_device(step):
     on_devices(partial(train_without_synchronising, step), TWO_RANKS)
+
+
+def train_in_symmetric_memory(rank, world):
+    """NCCL's symmetric memory is replaced by a pool that only checks what it would require."""
+    pool, blocks, buffers = torch.cuda.MemPool(), {}, []
+
+    def rendezvous(tensor, group):
+        buffers.append((blocks.setdefault(tensor.data_ptr(), len(blocks)), tensor.nbytes))
+
+    symmetric_memory.set_backend = lambda _: None
+    symmetric_memory.get_mem_pool = lambda _: pool
+    symmetric_memory.rendezvous = rendezvous
+    model, bare = oracle.twins(Stack)
+    for unit in [*model.layers, model]:
+        unit.set_symm_mem_for_comm()
+    log = listen_to_log()
+    oracle.compare(model, bare, lambda model, *_: oracle.backward(model(batch())))
+    assert len(buffers) > 4 * DEPTH and not log
+    oracle.compare(model, bare, uneven)
+    return buffers, log
+
+
+def uneven(model, rank, step):
+    return oracle.backward(model(batch(), [0, 1, 3] if rank else range(DEPTH)))
+
+
+def test_symmetric_memory_is_used_only_while_all_ranks_use_it_alike():
+    (first, warnings), (second, nothing) = on_devices(train_in_symmetric_memory, TWO_RANKS)
+    assert first == second
+    assert len(warnings) == 1 and "set_symm_mem_for_comm" in warnings[0] and not nothing

@@ -1,18 +1,22 @@
 """The user's streams and ours, and steps that must not make the host wait."""
 
+import sys
+
+import pytest
 import torch
 
 from flexreduce import FlexDDP
 from gpu.devices import (
     GLOO,
-    ONE_RANK,
     TWO_RANKS,
+    Setup,
     host_never_waits,
     keep_stream_busy,
     needs_cuda,
     on,
     on_devices,
 )
+from support import launch
 from support.cases import Net, batch, direct, mse, random_layers, reentrant
 from support.oracle import TINY_BUCKETS, Subject, assert_gradients, plain_step
 
@@ -83,8 +87,11 @@ def copy_gradients_on_a_slow_stream(rank, world):
         assert_gradients(subject.twin, means)
 
 
-def test_record_stream_protects_a_gradient():
-    on_devices(copy_gradients_on_a_slow_stream, ONE_RANK)
+@pytest.mark.parametrize("allocator", ["native", "cudaMallocAsync"])
+def test_record_stream_protects_a_gradient(allocator):
+    """torch chooses its allocator when it is imported, so this needs a process of its own."""
+    chosen = {"PYTORCH_CUDA_ALLOC_CONF": f"backend:{allocator}"}
+    assert f"passed with {allocator}" in launch.run(sys.executable, __file__, env=chosen)
 
 
 def train_without_waiting(rank, world):
@@ -133,3 +140,9 @@ def replay_a_captured_step(rank, world):
 
 def test_a_whole_step_is_captured_in_a_graph():
     on_devices(replay_a_captured_step, TWO_RANKS)
+
+
+if __name__ == "__main__":
+    # The NCCL backend of torch 2.16 does not work with cudaMallocAsync.
+    on_devices(copy_gradients_on_a_slow_stream, Setup("gloo", 1))
+    print("passed with", torch.cuda.get_allocator_backend())

@@ -5,9 +5,12 @@ import re
 import shutil
 import sys
 
+from emulator.counters import needs_emulator
+from gpu.devices import TWO_RANKS, on_devices
+from streams import scenarios
 from support.launch import ROOT, run
 
-CALLS = r"streams_\.\w+|Streams::(protect|follow_recorded)|lender->flat\(\)\.record_stream"
+CALLS = r"streams_\.\w+|Streams::(protect|follow_recorded)|BucketStorage::note_recorded_stream"
 WAIT = re.compile(rf"({CALLS}|work\.wait|future->waitAndThrow)\([^;{{\n]*\)(?=;)")
 
 
@@ -24,33 +27,32 @@ def make_switchable(tree):
     return sites
 
 
+@needs_emulator
 def test_removing_any_one_wait_fails_a_scenario(tmp_path):
     for folder in ("src", "csrc"):
         shutil.copytree(ROOT / folder, tmp_path / folder)
     sites = make_switchable(tmp_path)
     assert len(sites) >= 13
-    search_path = os.pathsep.join([str(tmp_path / "src"), str(ROOT / "tests")])
-    output = run(sys.executable, __file__, "none", *sites, env={"PYTHONPATH": search_path})
+    environment = {
+        "PYTHONPATH": os.pathsep.join(map(str, [tmp_path / "src", ROOT / "tests", ROOT])),
+        "EMULATOR_FAULTS": os.devnull,
+    }
+    run(sys.executable, "-m", "flexreduce", "build", env=environment)
+    output = run(sys.executable, __file__, "none", *sites, env=environment, deadline=500)
     assert re.findall(r"^(\S+) is not missed$", output, re.MULTILINE) == ["none"], output
 
 
-def first_race():
-    from streams import scenarios
-    from support.ranks import run_ranks
-
+def run_every_scenario(rank, world):
     for scenario in scenarios.ALL:
-        try:
-            run_ranks(scenario, timeout=200, deadline=200)
-        except AssertionError as error:
-            if "RACE" not in str(error):
-                raise
-            return scenario.__name__
-    return None
+        scenario(rank, world)
 
 
 if __name__ == "__main__":
-    import conftest  # noqa: F401  It loads, before any fork, what every rank needs.
-
-    for os.environ["WITHOUT"] in sys.argv[1:]:
-        failed = first_race()
-        print(os.environ["WITHOUT"], f"is missed in {failed}" if failed else "is not missed")
+    for site in sys.argv[1:]:
+        try:
+            on_devices(run_every_scenario, TWO_RANKS, {"WITHOUT": site})
+            print(site, "is not missed")
+        except AssertionError as error:
+            if "the emulator reported a fault" not in str(error):
+                raise
+            print(site, "is missed in", re.findall(r"scenarios.py.* in (\w+)", str(error))[0])

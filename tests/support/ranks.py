@@ -16,6 +16,7 @@ DIED = "died"
 
 
 def _rank_main(body, prepare, rank, world, store, backend, timeout, deadline, pipe):
+    faulthandler.enable(file=2)
     faulthandler.dump_traceback_later(deadline - 1, file=2)
     torch.set_num_threads(1)  # Remakes torch's pool now. Autograd's threads would race to do it.
     try:

@@ -5,6 +5,7 @@ the same point, and all of them reach the same decisions.
 """
 
 import itertools
+import math
 import os
 import warnings
 import weakref
@@ -45,6 +46,7 @@ class Connection:
         self.origins = itertools.count(1)  # Numbers the calls of FlexDDP's constructor.
         self.unconnected: weakref.WeakSet[Any] = weakref.WeakSet()  # Reducers.
         self.still_waiting_at = 0.0  # When a long wait of flexreduce's own was last seen.
+        self.stall_logged_at = -math.inf
         self._is_one_host = False
         self._has_sockets = False
 

@@ -1,6 +1,7 @@
 """The host channel between all ranks that hold a part of a sharded model."""
 
-from collections.abc import Iterable, Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NoReturn
 
@@ -8,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
+from flexreduce import _abort_watch, _engine
 from flexreduce._build import load
 from flexreduce._connect import Connection
 from flexreduce._options import Options
@@ -61,7 +63,7 @@ class MeshChannel:
         if mesh.ndim > 1 and mesh.size() == dist.get_world_size():
             groups = [dist.distributed_c10d._get_default_group()]
         self._clients = {group: self._connect(group, home) for group in groups}
-        self._aborted_on_breakdown = set(groups)
+        self._is_watched = False
 
     def _connect(self, group: dist.ProcessGroup, home: torch.device) -> "ChannelClient":
         # A FlexDDP leaves exchanges running during backward, so its connection cannot be shared.
@@ -69,6 +71,7 @@ class MeshChannel:
         connection.open(group, home)
         stall_seconds = Options().with_defaults().stall_seconds
         assert stall_seconds is not None
+        _abort_watch.watch(group, home, connection, stall_seconds)
         reporter = _Reporter(RollCall(group, home, connection, stall_seconds), home, self.waiting)
         client: ChannelClient = load().ChannelClient(connection.core, group, home, reporter)
         return client
@@ -81,10 +84,37 @@ class MeshChannel:
         """The client that can best tell which rank a collective on this group is waiting for."""
         return self._clients.get(group) or next(iter(self._clients.values()))
 
-    def abort_on_breakdown(self, groups: Iterable[dist.ProcessGroup]) -> None:
-        for group in set(groups) - self._aborted_on_breakdown:
-            self._aborted_on_breakdown.add(group)
-            self.client_for(group).add_group(group)
+    def begin_watch(self) -> None:
+        """From now on a lost rank makes another thread abort the collectives on the device."""
+        if not self._is_watched and not _engine.is_capturing(self.home):
+            self._is_watched = True
+            for client in self._clients.values():
+                client.begin_watch(self.waiting.round)
+
+    def end_watch(self) -> None:
+        """Raises if they were aborted, since they have then left garbage."""
+        if self._is_watched:
+            self._is_watched = False
+            for client in self._clients.values():
+                client.end_watch()
+            self._check_not_aborted()
+
+    @contextlib.contextmanager
+    def naming_lost_ranks(self) -> Iterator[None]:
+        """An aborted group raises an error of the backend's, which this replaces."""
+        try:
+            yield
+        except Exception:
+            self._check_not_aborted()
+            raise
+
+    def _check_not_aborted(self) -> None:
+        try:
+            for client in self._clients.values() if self.breakdown is None else ():
+                client.check_not_aborted()
+        except RankLostError as error:
+            self.break_down(error)
+            raise
 
     def exchange(self, line: str) -> Sequence[str]:
         """The distinct lines of all ranks, in the same order on each."""

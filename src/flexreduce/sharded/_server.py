@@ -1,5 +1,6 @@
 """Posts this rank's requests, and serves those of its peers until its own is met."""
 
+import logging
 import weakref
 import zlib
 from collections.abc import Callable, Sequence
@@ -23,6 +24,8 @@ from flexreduce.sharded._requests import (
 from flexreduce.sharded._runner import Runner
 from flexreduce.sharded._unit import Unit
 
+_LOG = logging.getLogger("flexreduce")
+
 
 class _Outcome(NamedTuple):
     requests: Sequence[Request]
@@ -43,12 +46,12 @@ class Server:
         self._stepped_in_backward: set[int] = set()  # Units, by a hook that their reduce ran.
         self._phase_of_named_pass = Phase.OUTSIDE
         self._model_of_new_pass = ""  # Until this rank's first request in that pass.
+        self._use_order = 0
 
     def add_unit(self, unit: Unit) -> None:
         unit.number = len(self._positions)
         self.units[unit.number] = unit
         self._positions.append(unit.number)
-        self.channel.abort_on_breakdown(unit.process_groups())
 
     def begin_pass(self, phase: Phase, model: str = "") -> None:
         """A pass with no model has no plan."""
@@ -69,6 +72,8 @@ class Server:
             else:
                 self._ask(Request(self.phase, Need.GATHER), needed=unit)
         self._last_position = self._positions[unit.number]
+        if unit.uses_symmetric_memory:  # Its buffer is freed once the unit has been used.
+            self._use_order = zlib.crc32(str(unit.number).encode(), self._use_order)
 
     def reduce(self, unit: Unit, present: int) -> None:
         unit.finish_tensor_parallel_sums()
@@ -92,6 +97,8 @@ class Server:
         """Returns when all ranks have added this model, or another that came before it."""
         self.runner.finish_plan()
         self._ask(Request(self.phase, Need.NEW_MODEL, subject=model))
+        if self.phase is Phase.OUTSIDE:
+            self.leave_pass()
 
     def meet(self, mine: Request, members: frozenset[int] = frozenset()) -> Sequence[Request]:
         """Serves until this rank may issue its collective, among `members`, or may end its pass."""
@@ -118,6 +125,8 @@ class Server:
         mine, plans = self._complete(mine, needed), self.runner.plans
         lines = self.channel.exchange(mine.encode())
         requests = [mine] if len(lines) == 1 else [Request.decode(line) for line in lines]
+        if len(requests) > 1:
+            self._leave_symmetric_memory()
         with self.runner.in_step_with_peers():
             if new := [r.subject for r in requests if r.need is Need.NEW_MODEL]:
                 plans.abandon_pass()
@@ -137,6 +146,18 @@ class Server:
                 self._run(operation)
             may_go = len(requests) == 1 or self._may_go(mine, requests, members)
             return _Outcome(requests, operations, may_go)
+
+    def _leave_symmetric_memory(self) -> None:
+        """NCCL needs all ranks to pass the same symmetric buffers, which only equal graphs do."""
+        self._use_order = 0
+        units = [unit for unit in self.units.values() if unit.uses_symmetric_memory]
+        for unit in units:
+            unit.use_ordinary_memory()
+        if units and dist.get_rank() == min(self.channel.ranks):
+            _LOG.warning(
+                "flexreduce: the ranks have run different graphs, which set_symm_mem_for_comm() "
+                "does not allow. Training goes on with exact gradients, in ordinary memory"
+            )
 
     def _fits_a_plan(self, unanimous: Request) -> bool:
         if unanimous.pass_name:
@@ -171,6 +192,7 @@ class Server:
             gathers=gathers,
             optimizer_steps=self.optimizer_steps,
             has_left_plan=self.runner.has_left_plan,
+            use_order=self._use_order,
         )
         model, self._model_of_new_pass = self._model_of_new_pass, ""
         if model and request.need in (Need.GATHER, Need.REDUCE):
@@ -182,6 +204,8 @@ class Server:
         units = list(self.units.values())
         if self.phase.can_reduce and not all(unit.can_reduce_zeros_unnoticed for unit in units):
             return ""
+        if any(unit.uses_symmetric_memory for unit in units):
+            return ""  # Peers would not hear in time that a rank has left the plan.
         start = [operation.unit for operation in first.operations]
         setup = [(unit.number, unit.reduce_grads, unit.is_sharded) for unit in units]
         digest = zlib.crc32(repr((start, setup, torch.is_grad_enabled())).encode())

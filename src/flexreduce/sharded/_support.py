@@ -8,7 +8,13 @@ _OLDEST = "2.13"
 _PACKAGE = "torch.distributed.fsdp._fully_shard"
 # A method that FSDP2 had renamed would be overridden in vain, and gradients could then be wrong.
 _NEEDED = {
-    "_fsdp_collectives": ["DefaultReduceScatter", "foreach_all_gather"],
+    "_fsdp_collectives": [
+        "DefaultAllGather",
+        "DefaultReduceScatter",
+        "SymmMemAllGather",
+        "SymmMemReduceScatter",
+        "foreach_all_gather",
+    ],
     "_fsdp_param_group": [
         "FSDPParamGroup._to_sharded",
         "FSDPParamGroup.post_backward",

@@ -9,9 +9,11 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
-import torch.distributed as dist
 from torch.distributed.fsdp._fully_shard._fsdp_collectives import (
+    DefaultAllGather,
     DefaultReduceScatter,
+    SymmMemAllGather,
+    SymmMemReduceScatter,
     foreach_all_gather,
 )
 from torch.distributed.fsdp._fully_shard._fsdp_common import (
@@ -101,10 +103,14 @@ class Unit(FSDPParamGroup):
             and not any(p.sharded_param._post_accumulate_grad_hooks for p in self.fsdp_params)
         )
 
-    def process_groups(self) -> Iterator[dist.ProcessGroup]:
-        for info in filter(None, (self.mesh_info, self.post_forward_mesh_info)):
-            yield from info.mesh.get_all_groups()
-        yield from self.fsdp_params[0].sharded_param.device_mesh.get_all_groups()  # type: ignore[attr-defined]
+    @property
+    def uses_symmetric_memory(self) -> bool:
+        return isinstance(self._all_gather_comm, SymmMemAllGather)
+
+    def use_ordinary_memory(self) -> None:
+        self._all_gather_comm = DefaultAllGather()
+        if isinstance(self._reduce_scatter_comm, SymmMemReduceScatter):
+            self._reduce_scatter_comm = DefaultReduceScatter()
 
     def parameters_among(self, tensors: set[torch.Tensor]) -> int:
         """FSDP2 has a parameter object for each state of sharding, and any of them counts."""
@@ -141,7 +147,7 @@ class Unit(FSDPParamGroup):
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def wait_for_unshard(self) -> None:
-        with Blocked():
+        with Blocked(), self._passes.server.channel.naming_lost_ranks():
             self._passes.server.wait_for_gather(self)
             super().wait_for_unshard()
 

@@ -136,6 +136,8 @@ int cuCtxGetCurrent(void** context) {
   return answer(context, is_context_current ? &has_context[current_device()] : nullptr);
 }
 int cuCtxSetCurrent(void* context) { return answer(&is_context_current, context != nullptr); }
+// NVRTC asks for the driver's cache of compiled kernels, and does without it.
+int cuGetExportTable() { return unsupported_driver_call(); }
 int cuGetErrorString(int, const char** text) { return answer(text, "not emulated"); }
 
 // NVML, through which torch counts devices without starting CUDA, and reports a full card.

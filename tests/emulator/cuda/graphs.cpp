@@ -33,6 +33,10 @@ cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* mode) {
   return cudaSuccess;
 }
 
+int cuThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* mode) {
+  return cudaThreadExchangeStreamCaptureMode(mode);
+}
+
 cudaError_t cudaGraphGetNodes(cudaGraph_t graph, cudaGraphNode_t* nodes, size_t* number) {
   if (nodes) return remember(cudaErrorNotSupported);
   *number = count_nodes(*reinterpret_cast<Graph*>(graph));

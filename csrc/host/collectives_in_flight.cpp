@@ -1,0 +1,189 @@
+#include "host/collectives_in_flight.h"
+
+#include <c10/core/impl/VirtualGuardImpl.h>
+
+#include <set>
+#include <thread>
+
+// These are null unless torch has loaded NCCL.
+extern "C" __attribute__((weak)) int ncclGroupStart();
+extern "C" __attribute__((weak)) int ncclGroupEnd();
+
+namespace flexreduce {
+namespace {
+
+// NCCL's abort waits for the device, and so for the stuck collectives of every other group. So all
+// groups must be told to stop before any abort waits. Up to torch 2.14 that takes a thread for
+// each. From 2.15 the groups abort under one lock, and an NCCL group puts the wait off until after
+// it.
+void abort_together(const std::vector<GroupPtr>& groups) {
+  std::vector<std::thread> threads;
+  for (const GroupPtr& group : groups) {
+    threads.emplace_back([&group] {
+      if (ncclGroupStart) ncclGroupStart();
+      try {
+        group->abort();
+      } catch (const std::exception& error) {
+        TORCH_WARN("flexreduce could not abort a process group, so exit may hang: ", error.what());
+      }
+      if (ncclGroupEnd) ncclGroupEnd();
+    });
+  }
+  for (std::thread& thread : threads) thread.join();
+}
+
+}  // namespace
+
+struct CollectivesInFlight::Entry {
+  Entry(GroupPtr group, c10::Device device) : group(std::move(group)), device(device) {}
+
+  bool is_complete() const {
+    if (!is_issued) return false;
+    return event ? event->query() : !work || work->isCompleted();
+  }
+
+  const GroupPtr group;
+  const c10::Device device;
+  const Wait::Clock::time_point launched_at = Wait::Clock::now();
+  // The issuing thread sets one of the first two, and then the third.
+  std::optional<c10::Event> event;
+  c10::intrusive_ptr<c10d::Work> work;
+  std::atomic<bool> is_issued = false;
+};
+
+// These two are never destroyed, since autograd's threads may outlive the statics.
+std::mutex& CollectivesInFlight::mutex() {
+  static auto* const instance = new std::mutex;
+  return *instance;
+}
+
+std::vector<CollectivesInFlight*>& CollectivesInFlight::watched() {
+  static auto* const instances = new std::vector<CollectivesInFlight*>;
+  return *instances;
+}
+
+CollectivesInFlight::Watch::Watch(CollectivesInFlight& owner, int64_t round, c10::Device device)
+    : owner_(owner) {
+  const std::lock_guard lock(mutex());
+  if (owner.watches_++ > 0) return;
+  watched().push_back(&owner);
+  owner.round_ = round;
+  owner.device_ = device;
+  owner.may_be_misordered_ = false;
+}
+
+CollectivesInFlight::Watch::~Watch() {
+  // Freeing a tensor or a group may block, so these are let go after the mutex.
+  std::deque<std::shared_ptr<Entry>> entries;
+  GroupPtr group;
+  const std::lock_guard lock(mutex());
+  if (--owner_.watches_ > 0) return;
+  watched().erase(std::find(watched().begin(), watched().end(), &owner_));
+  entries.swap(owner_.entries_);
+  group.swap(owner_.latest_group_);
+}
+
+void CollectivesInFlight::note_possible_misorder() {
+  const std::lock_guard lock(mutex());
+  may_be_misordered_ = true;
+}
+
+void CollectivesInFlight::note_stream_wait() {
+  GroupPtr group;
+  {
+    const std::lock_guard lock(mutex());
+    if (!watched().empty()) group = watched().front()->latest_group_;
+  }
+  if (group) Launch(group, /*is_on_device=*/true).ends_with_current_stream();
+}
+
+std::optional<CollectivesInFlight::Oldest> CollectivesInFlight::oldest_incomplete() {
+  const auto seconds_since = [](Wait::Clock::time_point time) {
+    return std::chrono::duration<double>(Wait::Clock::now() - time).count();
+  };
+  for (std::shared_ptr<Entry> complete;;) {
+    std::unique_lock lock(mutex());
+    if (!entries_.empty() && entries_.front() == complete) {
+      entries_.pop_front();
+      progressed_at_ = Wait::Clock::now();
+    }
+    if (entries_.empty()) return std::nullopt;
+    const std::shared_ptr<Entry> entry = entries_.front();
+    Oldest oldest{entry->group, round_, seconds_since(entry->launched_at),
+                  seconds_since(std::max(entry->launched_at, progressed_at_)), may_be_misordered_};
+    lock.unlock();
+    if (!entry->is_complete()) return oldest;
+    complete = entry;
+  }
+}
+
+bool CollectivesInFlight::abort_if_watched(const std::string& reason) {
+  {
+    const std::lock_guard lock(mutex());
+    if (watches_ == 0 || is_aborted_) return false;
+    abort_reason_ = reason;
+    is_aborted_ = true;
+  }
+  abort_groups();
+  return true;
+}
+
+std::optional<std::string> CollectivesInFlight::abort_reason() {
+  return is_aborted_ ? std::optional(abort_reason_) : std::nullopt;
+}
+
+void CollectivesInFlight::add_group(const GroupPtr& group) {
+  const std::lock_guard lock(mutex());
+  groups_.try_emplace(group.get(), group);
+}
+
+void CollectivesInFlight::abort_groups() noexcept {
+  // A second caller waits here, so that it too returns to a device that is no longer stuck.
+  static auto& aborting = *new std::mutex;
+  // Gloo cannot abort, and its destructor waits for its collectives, so these are never freed.
+  static auto& aborted = *new std::set<GroupPtr>;
+  const std::lock_guard abort_lock(aborting);
+  std::vector<GroupPtr> groups;
+  {
+    const std::lock_guard lock(mutex());
+    for (const auto& [address, weak] : groups_) {
+      const GroupPtr group = weak.lock();
+      if (group && aborted.insert(group).second) groups.push_back(group);
+    }
+  }
+  abort_together(groups);
+}
+
+CollectivesInFlight::Launch::Launch(const GroupPtr& group, bool is_on_device) {
+  const std::lock_guard lock(mutex());
+  for (CollectivesInFlight* each : watched()) {
+    each->groups_.try_emplace(group.get(), group);
+    if (!is_on_device || each->device_.is_cpu()) continue;
+    if (!entry_) entry_ = std::make_shared<Entry>(group, each->device_);
+    each->entries_.push_back(entry_);
+  }
+}
+
+CollectivesInFlight::Launch::~Launch() {
+  if (!entry_) return;
+  entry_->is_issued = true;
+  if (entry_->event || entry_->work) return;
+  std::vector<GroupPtr> replaced;
+  const std::lock_guard lock(mutex());
+  for (CollectivesInFlight* each : watched()) {
+    replaced.push_back(std::exchange(each->latest_group_, entry_->group));
+  }
+}
+
+void CollectivesInFlight::Launch::ends_with_current_stream() {
+  if (!entry_) return;
+  const c10::Device device = entry_->device;
+  entry_->event.emplace(device.type())
+      .record(c10::impl::VirtualGuardImpl(device.type()).getStream(device));
+}
+
+void CollectivesInFlight::Launch::ends_with(c10::intrusive_ptr<c10d::Work> work) {
+  if (entry_) entry_->work = std::move(work);
+}
+
+}  // namespace flexreduce

@@ -1,0 +1,97 @@
+// The collectives that a round, or a sharded pass, has queued on a device.
+//
+// A host that reads a tensor behind one of them blocks inside the device's driver, where no code of
+// ours runs. So another thread (_abort_watch.py) looks at this list, and aborts the groups if a
+// rank is lost. An aborted collective leaves garbage in its output. The groups are therefore
+// aborted only while a `Watch` exists, whose owner checks `abort_reason` after destroying it, and
+// raises.
+#pragma once
+
+#include <c10/core/Event.h>
+
+#include <atomic>
+#include <deque>
+#include <map>
+#include <mutex>
+
+#include "transport/group.h"
+
+namespace flexreduce {
+
+// Its methods may be called from any thread.
+class CollectivesInFlight {
+ public:
+  // Stands for one collective while it is being issued, which may itself block the host.
+  class Launch;
+
+  // Collectives are noted while one of these exists. Several rounds may be open, so they nest.
+  class Watch {
+   public:
+    Watch(CollectivesInFlight& owner, int64_t round, c10::Device device);
+    Watch(const Watch&) = delete;
+    ~Watch();
+
+   private:
+    CollectivesInFlight& owner_;
+  };
+
+  struct Oldest {
+    GroupPtr group;
+    int64_t round;
+    double seconds_since_launch;
+    double seconds_since_progress;  // Since it was launched or the one before it completed.
+    bool may_be_misordered;
+  };
+
+  // The ranks may have issued this round's collectives in different orders.
+  void note_possible_misorder();
+  // The current stream has just been made to wait for an asynchronous collective of the model's.
+  static void note_stream_wait();
+
+  std::optional<Oldest> oldest_incomplete();
+  // Does nothing outside a watch, or for a second time. Returns whether it has aborted.
+  bool abort_if_watched(const std::string& reason);
+  std::optional<std::string> abort_reason();
+
+  // A group is also added when a collective is issued on it during a watch.
+  void add_group(const GroupPtr& group);
+  // Lets the process go on, and end, although some collectives will never be matched.
+  void abort_groups() noexcept;
+
+ private:
+  using WeakGroup = c10::weak_intrusive_ptr<c10d::ProcessGroup>;
+  struct Entry;
+
+  static std::vector<CollectivesInFlight*>& watched();
+
+  // One mutex guards all objects. Nothing that can block is called while it is held.
+  static std::mutex& mutex();
+  int watches_ = 0;
+  int64_t round_ = 0;
+  c10::Device device_ = c10::kCPU;
+  bool may_be_misordered_ = false;
+  std::deque<std::shared_ptr<Entry>> entries_;
+  GroupPtr latest_group_;  // Of the model's latest asynchronous collective in this watch.
+  Wait::Clock::time_point progressed_at_;
+  std::map<const c10d::ProcessGroup*, WeakGroup> groups_;
+  std::atomic<bool> is_aborted_ = false;
+  std::string abort_reason_;
+};
+
+// Outside a watch, and for a collective that the host itself waits for, it only notes the group.
+class CollectivesInFlight::Launch {
+ public:
+  Launch(const GroupPtr& group, bool is_on_device);
+  Launch(const Launch&) = delete;
+  ~Launch();
+
+  // At most one of these is called. With neither, the collective counts as complete from now on.
+  void ends_with_current_stream();
+  // This keeps the collective's tensors allocated until the watch ends.
+  void ends_with(c10::intrusive_ptr<c10d::Work> work);
+
+ private:
+  std::shared_ptr<Entry> entry_;
+};
+
+}  // namespace flexreduce

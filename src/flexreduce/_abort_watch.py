@@ -1,0 +1,114 @@
+"""Aborts a rank's collectives on a device when they can no longer complete.
+
+With NCCL the host does not wait for a collective. It blocks later, wherever it next needs the
+device, and no code of ours runs there. torch's watchdog would end the process at the timeout, and
+name no rank. So a thread aborts the groups first. The host then goes on, and its round or pass
+raises `RankLostError`. csrc/host/collectives_in_flight.h says why it does so at no other time.
+"""
+
+import ctypes
+import logging
+import math
+import time
+import weakref
+
+import torch
+import torch.distributed as dist
+
+from flexreduce._connect import Connection
+from flexreduce._roll_call import BackgroundThread, RollCall, group_timeout
+
+_LOG = logging.getLogger("flexreduce")
+_POLL_SECONDS = 0.25
+# A peer that has its result may leave while this rank is still receiving.
+_GRACE_SECONDS = 3
+# The abort comes this long before the timeout, or a fifth of the timeout if that is less.
+_SECONDS_BEFORE_WATCHDOG = 10
+_RELAXED_CAPTURE_MODE = 2
+_MISORDERED = (
+    "the ranks are deadlocked in round {}. Backward had a send, a receive or a collective on a "
+    "smaller group for the first time in many steps, and the ranks had launched different "
+    "gradient buckets before it. Let that communication happen from the first step on, which makes "
+    "FlexDDP hold its buckets until backward ends, or move it out of backward"
+)
+_WATCHES: weakref.WeakKeyDictionary[Connection, "_AbortWatch"] = weakref.WeakKeyDictionary()
+
+
+class _AbortWatch(BackgroundThread):
+    """It holds the group only while a collective is late, and ends when that is destroyed."""
+
+    def __init__(
+        self,
+        group: dist.ProcessGroup,
+        home: torch.device,
+        connection: Connection,
+        stall_seconds: float,
+    ) -> None:
+        super().__init__("flexreduce-abort-watch")
+        self.stall_seconds, self._home = stall_seconds, home
+        self._group, self._connection = weakref.ref(group), weakref.ref(connection)
+        self._link_closed_at = math.inf
+        self._roll_call: RollCall | None = None
+
+    def _keep_polling(self) -> None:
+        # A query would otherwise start CUDA on the first card, or spoil another thread's capture.
+        torch.accelerator.set_device_index(self._home.index)
+        if self._home.type == "cuda" and torch.version.cuda:
+            mode = ctypes.byref(ctypes.c_int(_RELAXED_CAPTURE_MODE))
+            ctypes.CDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode(mode)
+        while not self._dismissed.wait(_POLL_SECONDS) and self._poll():
+            pass
+        self._roll_call = None
+
+    def _poll(self) -> bool:
+        """Returns whether there is still something to watch."""
+        group, connection = self._group(), self._connection()
+        if not connection or group not in dist.distributed_c10d._world.pg_map:
+            return False
+        assert group is not None
+        reason = self._lost_neighbour(connection) or self._late_collective(group, connection)
+        if not reason or not connection.core.in_flight.abort_if_watched(reason):
+            return True
+        # The garbage that the collectives leave may make the model raise something else first.
+        _LOG.error("flexreduce: rank %d has aborted its collectives: %s", dist.get_rank(), reason)
+        return False
+
+    def _lost_neighbour(self, connection: Connection) -> str | None:
+        if connection.core.has_closed_link():
+            self._link_closed_at = min(self._link_closed_at, time.monotonic())
+        if time.monotonic() - self._link_closed_at < _GRACE_SECONDS:
+            return None
+        return "another rank has ended or given up"
+
+    def _late_collective(self, group: dist.ProcessGroup, connection: Connection) -> str | None:
+        oldest = connection.core.in_flight.oldest_incomplete()
+        if oldest is None or oldest.seconds_since_launch < _POLL_SECONDS:
+            self._roll_call = None
+            return None
+        if self._roll_call is None:
+            self._roll_call = RollCall(group, self._home, connection, self.stall_seconds)
+        timeout = group_timeout(oldest.group, self._home)
+        self._roll_call.still_waiting(oldest.round, oldest.seconds_since_progress, -1, timeout)
+        is_stalled = oldest.seconds_since_progress >= min(self.stall_seconds, timeout / 2)
+        if oldest.may_be_misordered and is_stalled and self._roll_call.are_all_waiting():
+            return _MISORDERED.format(oldest.round)
+        # Up to torch 2.14 the watchdog counts from the launch, however far behind the device is.
+        if oldest.seconds_since_launch < timeout - min(_SECONDS_BEFORE_WATCHDOG, timeout / 5):
+            return None
+        return (
+            f"rank {dist.get_rank()} has waited {oldest.seconds_since_launch:.0f} s, nearly the "
+            f"process group's timeout: {self._roll_call.describe_absent_ranks(oldest.round)}"
+        )
+
+
+def watch(
+    group: dist.ProcessGroup, home: torch.device, connection: Connection, stall_seconds: float
+) -> None:
+    """A connection has one watch, which keeps the shortest `stall_seconds` of its users."""
+    if group.size() == 1 or home.type == "cpu":
+        return
+    if earlier := _WATCHES.get(connection):
+        earlier.stall_seconds = min(earlier.stall_seconds, stall_seconds)
+        return
+    _WATCHES[connection] = _AbortWatch(group, home, connection, stall_seconds)
+    _WATCHES[connection].start()

@@ -1,0 +1,191 @@
+"""A rank is lost while its peers' hosts are blocked behind the device, with torch's watchdog on."""
+
+import os
+import time
+from datetime import timedelta
+from functools import partial
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from flexreduce import RankLostError
+from gpu.devices import TWO_RANKS, Setup, needs_cuda, on_devices
+from sharded import oracle
+from sharded.models import Stack
+from support.cases import batch, mse
+from support.faults import listen_to_log
+from support.oracle import Subject
+
+pytestmark = needs_cuda
+TIMEOUT = 12  # Of the group.
+
+
+def stall():
+    time.sleep(1000)
+
+
+def die():
+    os._exit(1)
+
+
+def shorten_timeout():
+    """Only once the ranks are up, since starting CUDA can take longer than this."""
+    torch.cuda.synchronize()
+    dist.distributed_c10d._set_pg_timeout(timedelta(seconds=TIMEOUT))
+
+
+def run_layer(model, where, fault, layer, x):
+    """Rank 1 is lost halfway through the pass. From there on, the others read from the device."""
+
+    def interrupt(tensor):
+        if dist.get_rank() == 1 and layer is model.layers[2]:
+            fault()
+        tensor.sum().item()
+
+    if where == "forward":
+        interrupt(x)
+    else:
+        x.register_hook(interrupt)
+    return layer(x)
+
+
+def assert_rank_1_is_named(fault, step):
+    if fault is stall:
+        shorten_timeout()
+    words = "rank 1 is gone" if fault is die else "timeout: rank 1 has not reached round 6"
+    started = time.monotonic()
+    with pytest.raises(RankLostError, match=words):
+        step()
+    assert fault is stall or time.monotonic() - started < 30
+    with pytest.raises(RankLostError, match="cannot go on"):
+        step()
+    assert torch.ones(()).item() == 1
+
+
+def lose_a_replica(fault, reads_device, rank, world):
+    subject, log = Subject(rank, world, stall_seconds=6), listen_to_log()
+    subject.check_steps(5)  # The plan now stands, so buckets leave before the hosts meet.
+    subject.raw.zero_grad()
+
+    def wait_for_buckets(_):
+        if rank == 1:
+            fault()
+        if reads_device:
+            torch.cuda.synchronize()
+
+    def step():
+        x = batch().requires_grad_()
+        # Rank 1 stops before it has launched a bucket, and the others once they have launched all.
+        output = subject.model(x)
+        (output if rank == 1 else x).register_hook(wait_for_buckets)
+        mse(output).backward()
+
+    assert_rank_1_is_named(fault, step)
+    assert sum("has waited 6 s" in line for line in log) == (fault is stall), log
+
+
+@pytest.mark.parametrize(
+    ("fault", "reads_device", "world"), [(stall, False, 2), (stall, True, 3), (die, True, 6)]
+)
+def test_a_lost_replica_is_named(fault, reads_device, world):
+    body = partial(lose_a_replica, fault, reads_device)
+    on_devices(body, Setup("nccl", world), never_return=[1])
+
+
+def as_it_is(model):
+    pass
+
+
+def gather_asynchronously(model):
+    model._set_unshard_async_op(True)
+
+
+def reduce_on_a_separate_group(model):
+    model.set_separate_reduce_scatter_group()
+
+
+def lose_a_shard(fault, where, configure, replicas, rank, world):
+    model, _ = oracle.twins(Stack, mesh=oracle.device_mesh(replicas))
+    configure(model)
+    for _ in range(5):
+        oracle.backward(model(batch()))
+    call = partial(run_layer, model, where, fault)
+    assert_rank_1_is_named(fault, lambda: oracle.backward(model(batch(), call=call)))
+
+
+@oracle.needs_support
+@pytest.mark.parametrize(
+    ("fault", "where", "configure", "world", "replicas"),
+    [
+        (stall, "forward", as_it_is, 2, None),
+        (stall, "forward", gather_asynchronously, 2, None),
+        (die, "forward", as_it_is, 3, None),
+        (die, "backward", reduce_on_a_separate_group, 2, None),
+        (die, "backward", as_it_is, 4, 2),
+    ],
+)
+def test_a_rank_lost_in_a_planned_pass_is_named(fault, where, configure, world, replicas):
+    body = partial(lose_a_shard, fault, where, configure, replicas)
+    on_devices(body, Setup("nccl", world), never_return=[1])
+
+
+def run_out_of_memory_for_a_gather(rank, world):
+    def run_out(*_, **__):
+        raise torch.OutOfMemoryError("scripted")
+
+    model, _ = oracle.twins(Stack)
+    for _ in range(3):
+        oracle.backward(model(batch()))
+    error, words = RankLostError, "rank 1 stopped while synchronising: OutOfMemoryError"
+    if rank == 1:
+        model.layers[2]._get_fsdp_state()._fsdp_param_group._all_gather_comm.allocate = run_out
+        error, words = torch.OutOfMemoryError, "scripted"
+    with pytest.raises(error, match=words):
+        model(batch())
+
+
+@oracle.needs_support
+def test_running_out_of_memory_for_a_gather_ends_the_job_by_name():
+    on_devices(run_out_of_memory_for_a_gather, TWO_RANKS)
+
+
+def send_from_step_6(is_misordered, rank, world):
+    """If misordered, rank 0 sends after its first buckets, and rank 1 receives before its own."""
+
+    def communicate(gradient):
+        scale = torch.ones(1, device=gradient.device)
+        dist.recv(scale, 0) if rank == 1 else dist.send(scale, 1)
+        return gradient * scale
+
+    def step_of(model, raw, rank, step):
+        def run(layer, x):
+            if model is not raw and layer is raw.layers[3 if is_misordered and rank else 0]:
+                x.register_hook(communicate)
+            return layer(x)
+
+        mse(model(batch(), run=run)).backward()
+
+    spare, subject = dist.new_group(), Subject(rank, world, stall_seconds=4)
+    communicate(torch.ones(1))  # NCCL connects two ranks when they first talk.
+    subject.check_steps(5)
+    try:
+        subject.check_steps(2, step_of)
+        outcome = "exact"
+    except RankLostError as error:
+        outcome = str(error)
+    dist.all_gather_object(everyones := [None] * world, outcome, spare)
+    return everyones
+
+
+def test_a_new_send_in_backward_is_exact_where_the_order_matches():
+    assert on_devices(partial(send_from_step_6, False), TWO_RANKS)[0] == ["exact"] * 2
+
+
+def test_a_new_send_in_backward_that_deadlocks_is_named():
+    """Up to torch 2.14 sends have a communicator of their own, and there is no deadlock."""
+    expected = (
+        "deadlocked in round 6. Backward had a send" if torch.__version__ >= "2.15" else "exact"
+    )
+    for outcome in on_devices(partial(send_from_step_6, True), TWO_RANKS)[0]:
+        assert expected in outcome
