@@ -149,6 +149,8 @@ void bind_connection(py::module_& module) {
       .def("connect_through_group", locked(&Connection::connect_through_group))
       .def("position", &Connection::position)
       .def("has_closed_link", &Connection::has_closed_link)
+      .def("find_failure_before_model_collective",
+           &Connection::find_failure_before_model_collective, WithoutGil())
       .def_readonly("in_flight", &Connection::in_flight);
 }
 

@@ -209,6 +209,7 @@ void Reducer::mark_ready(int id) {
 
 void Reducer::before_collective() {
   communicate([&] { open_->round.before_collective(); });
+  connection_.latest_model_collective.emplace(round()->collectives(), open_->exchanges_before);
 }
 
 // Whether some rank may launch buckets before a send, a receive or a collective on a smaller group,
@@ -318,6 +319,7 @@ void Reducer::discard_round() {
 
 void Reducer::end_round() {
   open_.reset();
+  connection_.latest_model_collective.reset();
   registry_.clear_gradients_of_freed();
   if (allocates_lazily()) buckets_.release();
 }

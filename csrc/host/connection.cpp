@@ -243,4 +243,16 @@ void Connection::check_no_failure_before(uint32_t collectives, int64_t first_exc
   }
 }
 
+std::optional<std::string> Connection::find_failure_before_model_collective() {
+  const std::unique_lock lock(mutex, std::try_to_lock);
+  if (!lock || !sockets_ || !latest_model_collective) return std::nullopt;
+  try {
+    sockets_->check_peers(kGraceForLeavers);
+    check_no_failure_before(latest_model_collective->first, latest_model_collective->second);
+  } catch (const Fault& fault) {
+    return fault.what();
+  }
+  return std::nullopt;
+}
+
 }  // namespace flexreduce

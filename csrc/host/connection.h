@@ -70,11 +70,16 @@ class Connection final : public WaitMonitor {
   // Throws if a neighbour's backward has raised before it had issued this many of the model's own
   // collectives. This rank's backward began when the channel had seen `first_exchange` exchanges.
   void check_no_failure_before(uint32_t collectives, int64_t first_exchange);
+  // The same check for another thread, since the model may be blocked behind its collective on a
+  // device. It returns the error's text, and does nothing while the mutex is taken.
+  std::optional<std::string> find_failure_before_model_collective();
 
   // Guards this object and the reducers that use it. Nobody may wait for it with the GIL held.
   std::recursive_mutex mutex;
   const Ranks ranks;
   CollectivesInFlight in_flight;
+  // The arguments of that check, as of the model's latest collective in the open round.
+  std::optional<std::pair<uint32_t, int64_t>> latest_model_collective;
   // These come from the latest round or new wrapper on the group, and are the same on every rank.
   bool has_several_wrappers = false;  // On some rank.
   // Whether a rank may wait for a turn in the middle of backward. If the ranks have no shared count

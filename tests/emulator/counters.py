@@ -17,4 +17,10 @@ def count(what):
 
 def assert_no_faults(where=""):
     """On a real card there is nothing to check."""
-    assert not (IS_EMULATED and count("faults")), f"the emulator reported a fault {where}"
+    if IS_EMULATED and "EMULATOR_FAULTS" in os.environ:
+        assert not count("faults"), f"the emulator reported a fault {where}"
+
+
+def allow_faults_from_now_on():
+    assert_no_faults()
+    os.environ.pop("EMULATOR_FAULTS", None)

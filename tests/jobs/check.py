@@ -19,6 +19,7 @@ import torch.distributed as dist
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.distributed.algorithms.join import Join
 
+from emulator.counters import allow_faults_from_now_on
 from flexreduce import FlexDDP, SyncError
 from flexreduce._build import load
 from gpu.devices import CARDS, Setup, on_devices
@@ -142,6 +143,8 @@ def run_phase(job, phase, models, rank, results):
             if rank not in step.work:
                 break
             zero_grad(job, models, step, phase.steps[number - 1] if number else None)
+            if step.ending == "lost":  # The failed rank's buckets may meet the model's collective.
+                allow_faults_from_now_on()
             try:
                 rounds = Program(job, models, step, rank).run()
                 results.append([gradients(models, step) for _ in rounds])
@@ -212,7 +215,7 @@ def on_cpus(body, world):
 
 
 def on_cards(body, world):
-    return on_devices(body, Setup("nccl", world))
+    return on_devices(body, Setup("nccl", world), timeout=40, deadline=90)
 
 
 def check_job(seed, run=on_cpus):

@@ -41,6 +41,13 @@ def on_stream(number):
     outer.wait_stream(stream(number))
 
 
+def reuse_free_memory():
+    """Overwrites what each side stream has freed, which is a race if another stream still reads it."""
+    for number in range(1, 9):
+        with torch.cuda.stream(stream(number)):
+            torch._foreach_zero_([torch.empty(64, device="cuda") for _ in range(40)])
+
+
 class Stack(nn.Module):
     def __init__(self, words=0):
         super().__init__()
@@ -118,6 +125,7 @@ class Rig:
             self.run(step_of, step)
             seen.append(self.gradients())
             self.raw.zero_grad()
+            reuse_free_memory()
         assert_no_faults()
         holder = copy.deepcopy(self.twin)
         for step, gradients in enumerate(seen):

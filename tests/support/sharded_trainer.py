@@ -52,7 +52,9 @@ class CheckedTrainer(Trainer, TrainerCallback):
         return super().training_step(model, inputs, num_items_in_batch)
 
     def on_pre_optimizer_step(self, *_, **__):
-        mine = {name: p.grad.cpu() for name, p in self.twin.named_parameters() if p.grad is not None}
+        mine = {
+            name: p.grad.cpu() for name, p in self.twin.named_parameters() if p.grad is not None
+        }
         dist.all_gather_object(everyones := [None] * 2, mine)
         for name, param in self.model.named_parameters():
             held = [each[name] for each in everyones if name in each]
