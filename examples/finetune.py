@@ -174,7 +174,7 @@ def main() -> None:
         model.check_replicas()
         say("The replicas are identical, bit for bit, although each rank dropped its own layers.")
         say(describe_skipping(model.stats()))
-        say(f"Gradients were packed by the kernels for: {model.stats().kernels}")
+        say(f"Buckets were packed by the {model.stats().kernels!r} kernels.")
     dist.destroy_process_group()
 
 

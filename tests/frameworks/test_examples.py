@@ -31,7 +31,7 @@ def tiny_gpt2(tmp_path):
 
 def test_the_demo_learns(tiny_gpt2):
     output = torchrun(*tiny_gpt2, "--layer-drop", 0.5)
-    loss, replicas, skipped = output.split("Held-out loss: ")[1].splitlines()
+    loss, replicas, skipped, _ = output.split("Held-out loss: ")[1].splitlines()
     before, _, after = loss.split()
     assert float(after) < float(before) - 0.5 and "The replicas are identical" in replicas
     assert 2 < float(re.fullmatch(r"Skipped .* \((.*)%\).*", skipped)[1]) < 40
