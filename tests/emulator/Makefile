@@ -22,6 +22,9 @@ $(OUT)/kernels.so: $(KERNELS)
 $(OUT)/stubs.cpp: write_stubs.sh $(RUNTIME)
 	./write_stubs.sh $(TORCH) $(RUNTIME) >$@
 
+# nccl.h includes CUDA's narrow types, which it does not use. Their headers need a toolkit.
+$(RUNTIME): FLAGS += -D__CUDA_FP16_H__ -D__CUDA_BF16_H__ -D__CUDA_FP8_H__
+
 # These two include most of ATen, and take far longer to optimise than to run.
 $(OUT)/kernels/operators.o: FLAGS += -O1
 $(OUT)/kernels/batch_norm.o: FLAGS += -O0
