@@ -140,7 +140,7 @@ void bind_connection(py::module_& module) {
       .def_readonly("may_be_misordered", &Oldest::may_be_misordered);
   py::class_<CollectivesInFlight>(module, "CollectivesInFlight")
       .def("oldest_incomplete", &CollectivesInFlight::oldest_incomplete, WithoutGil())
-      .def("abort_if_watched", &CollectivesInFlight::abort_if_watched, WithoutGil());
+      .def("abort_if_tracking", &CollectivesInFlight::abort_if_tracking, WithoutGil());
   py::class_<Connection, std::shared_ptr<Connection>>(module, "Connection")
       .def(py::init([](int rank, std::vector<int> global_ranks) {
         return std::make_shared<Connection>(Ranks{rank, std::move(global_ranks)});
@@ -189,8 +189,8 @@ void listen_to_collectives(py::object listen) {
 void bind_channel_client(py::module_& module) {
   py::class_<ChannelClient, std::shared_ptr<ChannelClient>>(module, "ChannelClient")
       .def(py::init<std::shared_ptr<Connection>, GroupPtr, c10::Device, py::object>())
-      .def("begin_watch", &ChannelClient::begin_watch)
-      .def("end_watch", &ChannelClient::end_watch, WithoutGil())
+      .def("begin_tracking", &ChannelClient::begin_tracking)
+      .def("end_tracking", &ChannelClient::end_tracking, WithoutGil())
       .def("check_not_aborted", &ChannelClient::check_not_aborted, WithoutGil())
       .def("exchange_lines", &ChannelClient::exchange_lines, WithoutGil())
       .def("give_up", &ChannelClient::give_up, WithoutGil());

@@ -128,7 +128,7 @@ void Reducer::open_round(RoundKind kind) {
                                        connection_, options_.keeps_gradients_apart},
                   schedule_, kind, caller_streams_);
     if (!is_capturing_)
-      open_->watch.emplace(connection_.in_flight, ledger_.rounds + 1, group_.home());
+      open_->tracking.emplace(connection_.in_flight, ledger_.rounds + 1, group_.home());
   });
   closing_streams_.reset();
 }
@@ -214,12 +214,12 @@ void Reducer::before_collective() {
 
 // Whether some rank may launch buckets before a send, a receive or a collective on a smaller group,
 // and its partner after it. The answer is the same on every rank.
-bool Reducer::launches_beside_model() const {
+bool Reducer::may_misorder_collectives() const {
   return schedule_.reason_to_hold() == HoldReason::kNone && !schedule_.has_static_graph();
 }
 
 void Reducer::before_other_communication() {
-  if (launches_beside_model()) connection_.in_flight.note_possible_misorder();
+  if (may_misorder_collectives()) connection_.in_flight.note_possible_misorder();
   communicate([&] { open_->round.before_other_communication(); });
 }
 
@@ -240,7 +240,7 @@ Summary Reducer::close_round(uint16_t flags, const std::optional<Fault>& failure
   Outcome outcome;
   try {
     communicate([&] {
-      const bool was_launching = launches_beside_model();
+      const bool was_launching = may_misorder_collectives();
       outcome = open_->round.close(flags, failure);
       // If the devices are deadlocked, that can be raised only while the round lasts.
       if (was_launching && outcome.merged.has(Summary::kOtherCommunication)) {

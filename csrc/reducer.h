@@ -100,7 +100,7 @@ class Reducer final : private Connection::Client {
 
     TensorMover mover;
     Round round;
-    std::optional<CollectivesInFlight::Watch> watch;  // Empty during a CUDA graph's capture.
+    std::optional<CollectivesInFlight::Tracking> tracking;  // Empty during a CUDA graph's capture.
     std::optional<uint32_t> collectives_before_failure;
     const c10d::Work* model_collective = nullptr;  // While this rank is waiting for it.
     const int64_t exchanges_before;
@@ -110,7 +110,7 @@ class Reducer final : private Connection::Client {
   void still_waiting(double seconds, int peer) override;
   std::string describe_absent_ranks() override;
 
-  bool launches_beside_model() const;
+  bool may_misorder_collectives() const;
   void record(const Outcome& outcome);
   void note_warnings(const Outcome& outcome);
   void end_round();

@@ -54,8 +54,9 @@ void around_collective(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
     CollectivesInFlight::Launch launch(group, is_on_device);
     op.redispatchBoxed(keys & below, stack);
     if (is_synchronous) return launch.ends_with_current_stream();
-    // The model's work is not kept, since that would keep its tensors allocated.
-    if (is_ours && is_on_device) launch.ends_with(stack->back().toCustomClass<c10d::Work>());
+    if (!is_on_device || !stack->back().isCustomClass()) return;
+    const auto work = stack->back().toCustomClass<c10d::Work>();
+    is_ours ? launch.ends_with(work) : launch.is_awaited_through(work.get());
   };
   if (is_ours) return redispatch_in_flight();
 

@@ -5,12 +5,22 @@
 #include <set>
 #include <thread>
 
-// These are null unless torch has loaded NCCL.
+// These are null unless torch has loaded the libraries that have them.
 extern "C" __attribute__((weak)) int ncclGroupStart();
 extern "C" __attribute__((weak)) int ncclGroupEnd();
+extern "C" __attribute__((weak)) int cudaStreamIsCapturing(void* stream, int* status);
 
 namespace flexreduce {
 namespace {
+
+// An event that is recorded during a capture may not be queried. c10 can tell only from torch 2.13.
+bool is_capturing_on(c10::Device device) {
+  if (!device.is_cuda() || !cudaStreamIsCapturing) return false;
+  int status = 0;
+  cudaStreamIsCapturing(c10::impl::VirtualGuardImpl(c10::kCUDA).getStream(device).native_handle(),
+                        &status);
+  return status != 0;
+}
 
 // NCCL's abort waits for the device, and so for the stuck collectives of every other group. So all
 // groups must be told to stop before any abort waits. Up to torch 2.14 that takes a thread for
@@ -39,7 +49,12 @@ struct CollectivesInFlight::Entry {
 
   bool is_complete() const {
     if (!is_issued) return false;
-    return event ? event->query() : !work || work->isCompleted();
+    try {
+      return event ? event->query() : !work || work->isCompleted();
+    } catch (
+        const std::exception&) {  // The device has failed, which the training thread will hear.
+      return true;
+    }
   }
 
   const GroupPtr group;
@@ -57,30 +72,31 @@ std::mutex& CollectivesInFlight::mutex() {
   return *instance;
 }
 
-std::vector<CollectivesInFlight*>& CollectivesInFlight::watched() {
+std::vector<CollectivesInFlight*>& CollectivesInFlight::tracking() {
   static auto* const instances = new std::vector<CollectivesInFlight*>;
   return *instances;
 }
 
-CollectivesInFlight::Watch::Watch(CollectivesInFlight& owner, int64_t round, c10::Device device)
+CollectivesInFlight::Tracking::Tracking(CollectivesInFlight& owner, int64_t round,
+                                        c10::Device device)
     : owner_(owner) {
   const std::lock_guard lock(mutex());
-  if (owner.watches_++ > 0) return;
-  watched().push_back(&owner);
+  if (owner.trackings_++ > 0) return;
+  tracking().push_back(&owner);
   owner.round_ = round;
   owner.device_ = device;
   owner.may_be_misordered_ = false;
 }
 
-CollectivesInFlight::Watch::~Watch() {
+CollectivesInFlight::Tracking::~Tracking() {
   // Freeing a tensor or a group may block, so these are let go after the mutex.
   std::deque<std::shared_ptr<Entry>> entries;
-  GroupPtr group;
+  std::map<const c10d::Work*, GroupPtr> groups;
   const std::lock_guard lock(mutex());
-  if (--owner_.watches_ > 0) return;
-  watched().erase(std::find(watched().begin(), watched().end(), &owner_));
+  if (--owner_.trackings_ > 0) return;
+  tracking().erase(std::find(tracking().begin(), tracking().end(), &owner_));
   entries.swap(owner_.entries_);
-  group.swap(owner_.latest_group_);
+  groups.swap(owner_.groups_by_work_);
 }
 
 void CollectivesInFlight::note_possible_misorder() {
@@ -88,11 +104,13 @@ void CollectivesInFlight::note_possible_misorder() {
   may_be_misordered_ = true;
 }
 
-void CollectivesInFlight::note_stream_wait() {
+void CollectivesInFlight::note_stream_wait(const c10d::Work* work) {
   GroupPtr group;
   {
     const std::lock_guard lock(mutex());
-    if (!watched().empty()) group = watched().front()->latest_group_;
+    for (CollectivesInFlight* each : tracking()) {
+      if (auto found = each->groups_by_work_.extract(work)) group = std::move(found.mapped());
+    }
   }
   if (group) Launch(group, /*is_on_device=*/true).ends_with_current_stream();
 }
@@ -117,10 +135,10 @@ std::optional<CollectivesInFlight::Oldest> CollectivesInFlight::oldest_incomplet
   }
 }
 
-bool CollectivesInFlight::abort_if_watched(const std::string& reason) {
+bool CollectivesInFlight::abort_if_tracking(const std::string& reason) {
   {
     const std::lock_guard lock(mutex());
-    if (watches_ == 0 || is_aborted_) return false;
+    if (trackings_ == 0 || is_aborted_) return false;
     abort_reason_ = reason;
     is_aborted_ = true;
   }
@@ -156,23 +174,22 @@ void CollectivesInFlight::abort_groups() noexcept {
 
 CollectivesInFlight::Launch::Launch(const GroupPtr& group, bool is_on_device) {
   const std::lock_guard lock(mutex());
-  for (CollectivesInFlight* each : watched()) {
+  for (CollectivesInFlight* each : tracking()) {
     each->groups_.try_emplace(group.get(), group);
-    if (!is_on_device || each->device_.is_cpu()) continue;
+    if (!is_on_device || each->device_.is_cpu() || is_capturing_on(each->device_)) continue;
     if (!entry_) entry_ = std::make_shared<Entry>(group, each->device_);
     each->entries_.push_back(entry_);
   }
 }
 
 CollectivesInFlight::Launch::~Launch() {
+  if (entry_) entry_->is_issued = true;
+}
+
+void CollectivesInFlight::Launch::is_awaited_through(const c10d::Work* work) {
   if (!entry_) return;
-  entry_->is_issued = true;
-  if (entry_->event || entry_->work) return;
-  std::vector<GroupPtr> replaced;
   const std::lock_guard lock(mutex());
-  for (CollectivesInFlight* each : watched()) {
-    replaced.push_back(std::exchange(each->latest_group_, entry_->group));
-  }
+  for (CollectivesInFlight* each : tracking()) each->groups_by_work_[work] = entry_->group;
 }
 
 void CollectivesInFlight::Launch::ends_with_current_stream() {

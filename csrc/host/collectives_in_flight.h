@@ -3,8 +3,8 @@
 // A host that reads a tensor behind one of them blocks inside the device's driver, where no code of
 // ours runs. So another thread (_abort_watch.py) looks at this list, and aborts the groups if a
 // rank is lost. An aborted collective leaves garbage in its output. The groups are therefore
-// aborted only while a `Watch` exists, whose owner checks `abort_reason` after destroying it, and
-// raises.
+// aborted only while a `Tracking` exists, whose owner checks `abort_reason` after destroying it,
+// and raises.
 #pragma once
 
 #include <c10/core/Event.h>
@@ -25,11 +25,11 @@ class CollectivesInFlight {
   class Launch;
 
   // Collectives are noted while one of these exists. Several rounds may be open, so they nest.
-  class Watch {
+  class Tracking {
    public:
-    Watch(CollectivesInFlight& owner, int64_t round, c10::Device device);
-    Watch(const Watch&) = delete;
-    ~Watch();
+    Tracking(CollectivesInFlight& owner, int64_t round, c10::Device device);
+    Tracking(const Tracking&) = delete;
+    ~Tracking();
 
    private:
     CollectivesInFlight& owner_;
@@ -45,15 +45,15 @@ class CollectivesInFlight {
 
   // The ranks may have issued this round's collectives in different orders.
   void note_possible_misorder();
-  // The current stream has just been made to wait for an asynchronous collective of the model's.
-  static void note_stream_wait();
+  // The current stream has just been made to wait for this collective of the model's.
+  static void note_stream_wait(const c10d::Work* work);
 
   std::optional<Oldest> oldest_incomplete();
-  // Does nothing outside a watch, or for a second time. Returns whether it has aborted.
-  bool abort_if_watched(const std::string& reason);
+  // Does nothing unless a `Tracking` exists, or a second time. Returns whether it has aborted.
+  bool abort_if_tracking(const std::string& reason);
   std::optional<std::string> abort_reason();
 
-  // A group is also added when a collective is issued on it during a watch.
+  // A group is also added when a collective is issued on it while a `Tracking` exists.
   void add_group(const GroupPtr& group);
   // Lets the process go on, and end, although some collectives will never be matched.
   void abort_groups() noexcept;
@@ -62,33 +62,36 @@ class CollectivesInFlight {
   using WeakGroup = c10::weak_intrusive_ptr<c10d::ProcessGroup>;
   struct Entry;
 
-  static std::vector<CollectivesInFlight*>& watched();
+  static std::vector<CollectivesInFlight*>& tracking();
 
   // One mutex guards all objects. Nothing that can block is called while it is held.
   static std::mutex& mutex();
-  int watches_ = 0;
+  int trackings_ = 0;
   int64_t round_ = 0;
   c10::Device device_ = c10::kCPU;
   bool may_be_misordered_ = false;
   std::deque<std::shared_ptr<Entry>> entries_;
-  GroupPtr latest_group_;  // Of the model's latest asynchronous collective in this watch.
+  // The model's asynchronous collectives. The keys are only compared, and may have been freed.
+  std::map<const c10d::Work*, GroupPtr> groups_by_work_;
   Wait::Clock::time_point progressed_at_;
   std::map<const c10d::ProcessGroup*, WeakGroup> groups_;
   std::atomic<bool> is_aborted_ = false;
   std::string abort_reason_;
 };
 
-// Outside a watch, and for a collective that the host itself waits for, it only notes the group.
+// It only notes the group if the host itself waits for the collective, or a CUDA graph captures it.
 class CollectivesInFlight::Launch {
  public:
   Launch(const GroupPtr& group, bool is_on_device);
   Launch(const Launch&) = delete;
   ~Launch();
 
-  // At most one of these is called. With neither, the collective counts as complete from now on.
+  // At most one of these is called. With none, the collective counts as complete from now on.
   void ends_with_current_stream();
-  // This keeps the collective's tensors allocated until the watch ends.
+  // This keeps the collective's tensors allocated for as long as the `Tracking` exists.
   void ends_with(c10::intrusive_ptr<c10d::Work> work);
+  // This does not, so the collective is in flight only once a stream waits for it.
+  void is_awaited_through(const c10d::Work* work);
 
  private:
   std::shared_ptr<Entry> entry_;

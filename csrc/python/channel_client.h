@@ -25,8 +25,10 @@ class ChannelClient final : public Connection::Client {
     reporter_ = pybind11::object();
   }
 
-  void begin_watch(int64_t round) { watch_.emplace(connection_->in_flight, round, group_.home()); }
-  void end_watch() { watch_.reset(); }
+  void begin_tracking(int64_t round) {
+    tracking_.emplace(connection_->in_flight, round, group_.home());
+  }
+  void end_tracking() { tracking_.reset(); }
 
   // Throws if the groups have been aborted.
   void check_not_aborted() {
@@ -73,7 +75,7 @@ class ChannelClient final : public Connection::Client {
   const std::shared_ptr<Connection> connection_;
   pybind11::object reporter_;
   Group group_;
-  std::optional<CollectivesInFlight::Watch> watch_;
+  std::optional<CollectivesInFlight::Tracking> tracking_;
 };
 
 }  // namespace flexreduce

@@ -21,8 +21,9 @@ inline void time_waits_of(const pybind11::type& work) {
     if (current_task() != kNoTask || StepTimer::is_training_thread()) blocked.emplace();
     const py::object result = wait(self, *arguments, **keywords);
     if (blocked) {
+      const auto* const awaited = self.cast<const c10d::Work*>();
       const py::gil_scoped_release without_gil;
-      CollectivesInFlight::note_stream_wait();
+      CollectivesInFlight::note_stream_wait(awaited);
     }
     return result;
   };

@@ -26,8 +26,8 @@ _GRACE_SECONDS = 3
 _SECONDS_BEFORE_WATCHDOG = 10
 _RELAXED_CAPTURE_MODE = 2
 _MISORDERED = (
-    "the ranks are deadlocked in round {}. Backward had a send, a receive or a collective on a "
-    "smaller group for the first time in many steps, and the ranks had launched different "
+    "the ranks seem to be deadlocked in round {}. Backward had a send, a receive or a collective "
+    "on a smaller group for the first time in many steps, and ranks may have launched different "
     "gradient buckets before it. Let that communication happen from the first step on, which makes "
     "FlexDDP hold its buckets until backward ends, or move it out of backward"
 )
@@ -67,7 +67,7 @@ class _AbortWatch(BackgroundThread):
             return False
         assert group is not None
         reason = self._lost_neighbour(connection) or self._late_collective(group, connection)
-        if not reason or not connection.core.in_flight.abort_if_watched(reason):
+        if not reason or not connection.core.in_flight.abort_if_tracking(reason):
             return True
         # The garbage that the collectives leave may make the model raise something else first.
         _LOG.error("flexreduce: rank %d has aborted its collectives: %s", dist.get_rank(), reason)
@@ -91,11 +91,17 @@ class _AbortWatch(BackgroundThread):
             self._roll_call = RollCall(group, self._home, connection, self.stall_seconds)
         timeout = group_timeout(oldest.group, self._home)
         self._roll_call.still_waiting(oldest.round, oldest.seconds_since_progress, -1, timeout)
-        is_stalled = oldest.seconds_since_progress >= min(self.stall_seconds, timeout / 2)
-        if oldest.may_be_misordered and is_stalled and self._roll_call.are_all_waiting():
-            return _MISORDERED.format(oldest.round)
         # Up to torch 2.14 the watchdog counts from the launch, however far behind the device is.
-        if oldest.seconds_since_launch < timeout - min(_SECONDS_BEFORE_WATCHDOG, timeout / 5):
+        is_late = oldest.seconds_since_launch >= timeout - min(
+            _SECONDS_BEFORE_WATCHDOG, timeout / 5
+        )
+        is_stalled = oldest.seconds_since_progress >= min(self.stall_seconds, timeout / 2)
+        # A rank outside the group may only be slow, and the roll call does not reach it.
+        can_tell_early = is_stalled and group.size() == dist.get_world_size()
+        is_suspect = oldest.may_be_misordered and self._roll_call.are_all_waiting()
+        if is_suspect and (is_late or can_tell_early):
+            return _MISORDERED.format(oldest.round)
+        if not is_late:
             return None
         return (
             f"rank {dist.get_rank()} has waited {oldest.seconds_since_launch:.0f} s, nearly the "

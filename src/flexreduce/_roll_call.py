@@ -219,6 +219,11 @@ class RollCall:
                 f"{names} not reached round {round_}. It may be stopped, slow, "
                 "cut off, or past a backward that it skipped, for which it owes a sync_gradients()"
             )
+        if missing.position:
+            return (
+                f"all ranks of its group are waiting in round {round_}. Look at the network, at "
+                "ranks outside the group, and for collectives that only some ranks issue"
+            )
         awaited = "the other ranks have"
         if self._peer >= 0 or len(self._ranks) == 2:
             peer = self._peer if self._peer >= 0 else 1 - self._group.rank()

@@ -34,8 +34,8 @@ class FlexDDP(DistributedDataParallel):
     Args:
         reduce_dtype: The type in which gradients travel and are summed, or its name, such as
             ``"bfloat16"``. By default, their own.
-        stall_seconds: How long a rank waits before it logs who is missing. By default,
-            ``FLEXREDUCE_STALL_SECONDS`` or 60.
+        stall_seconds: How long a rank waits before it logs who is missing, or ends a deadlock
+            on GPUs. By default, ``FLEXREDUCE_STALL_SECONDS`` or 60.
         unused_rounds: After how many rounds to warn of parameters that no rank has used, or 0 for
             never. By default, ``FLEXREDUCE_UNUSED_ROUNDS`` or 100.
 

@@ -1,4 +1,4 @@
-"""The emulator catches planted faults, passes the same programs once mended, and runs native DDP."""
+"""The emulator catches planted faults, passes those programs once mended, and runs native DDP."""
 
 import copy
 import ctypes

@@ -82,7 +82,7 @@ def lose_a_replica(fault, reads_device, rank, world):
         mse(output).backward()
 
     assert_rank_1_is_named(fault, step)
-    assert sum("has waited 6 s" in line for line in log) == (fault is stall), log
+    assert fault is die or sum("has waited 6 s" in line for line in log) == 1, log
 
 
 @pytest.mark.parametrize(
@@ -189,3 +189,90 @@ def test_a_new_send_in_backward_that_deadlocks_is_named():
     )
     for outcome in on_devices(partial(send_from_step_6, True), TWO_RANKS)[0]:
         assert expected in outcome
+
+
+def go_on_after_a_death(rank, world):
+    def die_on_rank_2(layer, x):
+        if rank == 2 and layer is model.layers[2]:
+            x.register_hook(lambda _: die())
+        return layer(x)
+
+    pair, (model, _) = dist.new_group([0, 1]), oracle.twins(Stack)
+    with pytest.raises(RankLostError, match="rank 2 is gone"):
+        oracle.backward(model(batch(), call=die_on_rank_2))
+    time.sleep(6 * rank)  # Rank 0's collective is then in flight for longer than an abort takes.
+    dist.all_reduce(total := torch.ones(()), group=pair)
+    assert total.item() == 2
+
+
+def go_on_after_a_part_of_a_unit(rank, world):
+    pair = dist.new_group([0, 1])
+    model, _ = oracle.twins(Stack, units=lambda model: [list(model.layers[2:])])
+    oracle.backward(model(batch()))
+    with torch.no_grad():
+        model.layers[2](batch()).sum().item()
+    if rank == 2:
+        time.sleep(0.5)
+        die()
+    time.sleep(6 * rank)
+    value = torch.full((), float(rank))
+    dist.send(value, 0, pair) if rank else dist.recv(value, 1, pair)
+    assert value.item() == 1
+
+
+@oracle.needs_support
+@pytest.mark.parametrize("body", [go_on_after_a_death, go_on_after_a_part_of_a_unit])
+def test_nothing_is_aborted_outside_a_pass(body):
+    on_devices(body, Setup("nccl", 3), never_return=[2])
+
+
+def with_hook(action):
+    def step_of(model, raw, rank, step):
+        x = batch().requires_grad_()
+        if model is not raw:
+            x.register_hook(lambda _: action())
+        mse(model(x)).backward()
+
+    return step_of
+
+
+def wait_for_a_slow_outsider(rank, world):
+    """The outsider's group has a long timeout, and the group that is used last has a short one."""
+    replicas, patient = dist.new_group([0, 1]), dist.new_group()
+    brief = dist.new_group(timeout=timedelta(seconds=5))
+    value = torch.ones(())
+
+    def communicate():
+        works = [
+            dist.all_reduce(value.clone(), group=each, async_op=True) for each in (patient, brief)
+        ]
+        for work in works:
+            work.wait()
+
+    for group in (patient, brief):
+        dist.all_reduce(value, group=group)
+    if rank == 2:
+        dist.all_reduce(value.clone(), group=brief, async_op=True)
+        time.sleep(8)
+        return dist.all_reduce(value, group=patient)
+    subject = Subject(rank, 2, process_group=replicas, stall_seconds=2)
+    subject.check_steps(5)
+    return subject.check_steps(1, with_hook(communicate))
+
+
+def test_a_slow_rank_outside_the_group_is_waited_for():
+    on_devices(wait_for_a_slow_outsider, Setup("nccl", 3))
+
+
+def capture_in_backward(rank, world):
+    def capture():
+        value = torch.ones((), device="cuda")
+        with torch.cuda.graph(torch.cuda.CUDAGraph()):
+            dist.all_reduce(value)
+            time.sleep(1)
+
+    Subject(rank, world).check_steps(1, with_hook(capture))
+
+
+def test_a_capture_inside_backward_is_not_spoiled():
+    on_devices(capture_in_backward, TWO_RANKS)

@@ -42,7 +42,7 @@ def on_stream(number):
 
 
 def reuse_free_memory():
-    """Overwrites what each side stream has freed, which is a race if another stream still reads it."""
+    """Overwrites what each side stream has freed, which is a race if another still reads it."""
     for number in range(1, 9):
         with torch.cuda.stream(stream(number)):
             torch._foreach_zero_([torch.empty(64, device="cuda") for _ in range(40)])

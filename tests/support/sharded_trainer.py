@@ -1,4 +1,4 @@
-"""Transformers' Trainer with FSDP2, whose every step is compared with a model that is not sharded."""
+"""Transformers' Trainer with FSDP2, whose every step is compared with an unsharded model's."""
 
 import torch
 import torch.distributed as dist

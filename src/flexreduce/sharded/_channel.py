@@ -63,7 +63,7 @@ class MeshChannel:
         if mesh.ndim > 1 and mesh.size() == dist.get_world_size():
             groups = [dist.distributed_c10d._get_default_group()]
         self._clients = {group: self._connect(group, home) for group in groups}
-        self._is_watched = False
+        self._is_tracking = False
 
     def _connect(self, group: dist.ProcessGroup, home: torch.device) -> "ChannelClient":
         # A FlexDDP leaves exchanges running during backward, so its connection cannot be shared.
@@ -84,19 +84,19 @@ class MeshChannel:
         """The client that can best tell which rank a collective on this group is waiting for."""
         return self._clients.get(group) or next(iter(self._clients.values()))
 
-    def begin_watch(self) -> None:
+    def begin_tracking(self) -> None:
         """From now on a lost rank makes another thread abort the collectives on the device."""
-        if not self._is_watched and not _engine.is_capturing(self.home):
-            self._is_watched = True
+        if not self._is_tracking and self.breakdown is None and not _engine.is_capturing(self.home):
+            self._is_tracking = True
             for client in self._clients.values():
-                client.begin_watch(self.waiting.round)
+                client.begin_tracking(self.waiting.round)
 
-    def end_watch(self) -> None:
+    def end_tracking(self) -> None:
         """Raises if they were aborted, since they have then left garbage."""
-        if self._is_watched:
-            self._is_watched = False
+        if self._is_tracking:
+            self._is_tracking = False
             for client in self._clients.values():
-                client.end_watch()
+                client.end_tracking()
             self._check_not_aborted()
 
     @contextlib.contextmanager
@@ -139,6 +139,7 @@ class MeshChannel:
             self.breakdown = f"rank {dist.get_rank()} stopped while synchronising: {cause}"
         for client in self._clients.values():
             client.give_up(self.breakdown)
+        self.end_tracking()
 
     def give_up(self, reason: str) -> NoReturn:
         error = RankLostError(reason)

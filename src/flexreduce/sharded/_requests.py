@@ -69,7 +69,7 @@ class Request(NamedTuple):
     optimizer_steps: int = 0  # Since the last backward that reduced.
     pass_name: str = ""  # In the first request of a pass that could follow a plan.
     has_left_plan: bool = False
-    use_order: int = 0  # With symmetric memory: a digest of the order in which units were used.
+    use_digest: int = 0  # With symmetric memory: of the order in which units were used.
 
     @property
     def operations(self) -> list[Operation]:

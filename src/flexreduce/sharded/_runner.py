@@ -37,7 +37,7 @@ class Runner:
     def in_step_with_peers(self) -> Iterator[None]:
         """Peers are about to issue the same collectives, so an error here is theirs too."""
         outer, Runner.busy_channel = Runner.busy_channel, self._channel
-        self._channel.begin_watch()
+        self._channel.begin_tracking()
         try:
             with Blocked(), self._channel.naming_lost_ranks():
                 yield
@@ -77,7 +77,7 @@ class Runner:
         self.has_left_plan = False
         for each in (self.wanted, self.reduced, self.contributed, self._made_by_plan, self._given):
             each.clear()
-        self._channel.end_watch()
+        self._channel.end_tracking()
 
     @property
     def has_plan(self) -> bool:

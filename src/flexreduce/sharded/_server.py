@@ -46,7 +46,7 @@ class Server:
         self._stepped_in_backward: set[int] = set()  # Units, by a hook that their reduce ran.
         self._phase_of_named_pass = Phase.OUTSIDE
         self._model_of_new_pass = ""  # Until this rank's first request in that pass.
-        self._use_order = 0
+        self._use_digest = 0
 
     def add_unit(self, unit: Unit) -> None:
         unit.number = len(self._positions)
@@ -73,7 +73,7 @@ class Server:
                 self._ask(Request(self.phase, Need.GATHER), needed=unit)
         self._last_position = self._positions[unit.number]
         if unit.uses_symmetric_memory:  # Its buffer is freed once the unit has been used.
-            self._use_order = zlib.crc32(str(unit.number).encode(), self._use_order)
+            self._use_digest = zlib.crc32(str(unit.number).encode(), self._use_digest)
 
     def reduce(self, unit: Unit, present: int) -> None:
         unit.finish_tensor_parallel_sums()
@@ -149,7 +149,7 @@ class Server:
 
     def _leave_symmetric_memory(self) -> None:
         """NCCL needs all ranks to pass the same symmetric buffers, which only equal graphs do."""
-        self._use_order = 0
+        self._use_digest = 0
         units = [unit for unit in self.units.values() if unit.uses_symmetric_memory]
         for unit in units:
             unit.use_ordinary_memory()
@@ -192,7 +192,7 @@ class Server:
             gathers=gathers,
             optimizer_steps=self.optimizer_steps,
             has_left_plan=self.runner.has_left_plan,
-            use_order=self._use_order,
+            use_digest=self._use_digest,
         )
         model, self._model_of_new_pass = self._model_of_new_pass, ""
         if model and request.need in (Need.GATHER, Need.REDUCE):

@@ -46,6 +46,8 @@ class State(FSDPState):
             converted._passes = passes
             for group in state._fsdp_param_groups:
                 Unit.convert(group, converted, passes)
+            for module in state._modules if len(state._modules) > 1 else ():
+                module.register_forward_hook(converted._after_forward_of_part, always_call=True)
         self._modules[0].register_forward_hook(self._after_root_forward, always_call=True)
         return self.units
 
@@ -108,6 +110,12 @@ class State(FSDPState):
                 unit._training_state = TrainingState.IDLE
         self._state_ctx.iter_forward_root = None
         self._leave_forward()
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _after_forward_of_part(self, *unused: Any) -> None:
+        """A script that calls one module of a unit leaves the pass open, and runs its own code."""
+        if self._passes and self._passes.is_forward_of(self):
+            self._passes.server.channel.end_tracking()
 
     def _reset_iter_state(self) -> None:
         self._leave_forward()
