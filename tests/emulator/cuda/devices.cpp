@@ -146,6 +146,12 @@ int nvmlInit() { return cudaSuccess; }
 int nvmlInit_v2() { return cudaSuccess; }
 int nvmlDeviceGetCount_v2(unsigned* number) { return answer(number, installed_cards()); }
 int nvmlDeviceGetHandleByPciBusId_v2() { return cudaSuccess; }
+int nvmlDeviceGetHandleByUUID() { return cudaSuccess; }
+// The cards have NVLink unless another link is being modelled.
+int nvmlDeviceGetP2PStatus(void*, void*, int, int* status) {
+  const char* link = std::getenv("EMULATOR_LINK");
+  return answer(status, !link || link == std::string_view("nvlink") ? 0 : 5);
+}
 int nvmlDeviceGetComputeRunningProcesses(void*, unsigned* number) { return answer(number, 0); }
 int nvmlDeviceGetNvLinkRemoteDeviceType() { return kNvmlNotSupported; }
 int nvmlDeviceGetNvLinkRemotePciInfo_v2() { return kNvmlNotSupported; }
