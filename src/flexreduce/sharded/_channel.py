@@ -1,7 +1,6 @@
 """The host channel between all ranks that hold a part of a sharded model."""
 
-import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NoReturn
 
@@ -97,18 +96,10 @@ class MeshChannel:
             self._is_tracking = False
             for client in self._clients.values():
                 client.end_tracking()
-            self._check_not_aborted()
+            self.check_not_aborted()
 
-    @contextlib.contextmanager
-    def naming_lost_ranks(self) -> Iterator[None]:
-        """An aborted group raises an error of the backend's, which this replaces."""
-        try:
-            yield
-        except Exception:
-            self._check_not_aborted()
-            raise
-
-    def _check_not_aborted(self) -> None:
+    def check_not_aborted(self) -> None:
+        """An aborted group raises an error of the backend's, so call this before passing one on."""
         try:
             for client in self._clients.values() if self.breakdown is None else ():
                 client.check_not_aborted()

@@ -1,9 +1,8 @@
 """Runs the operations that all ranks have agreed on, one by one or as a whole plan."""
 
-import contextlib
 from collections import deque
-from collections.abc import Iterable, Iterator
-from typing import Any, ClassVar
+from collections.abc import Callable, Iterable
+from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
@@ -13,6 +12,8 @@ from flexreduce.sharded._plans import Plans
 from flexreduce.sharded._requests import Gather, Operation, Reduce
 from flexreduce.sharded._timing import Blocked
 from flexreduce.sharded._unit import Unit
+
+_Result = TypeVar("_Result")
 
 
 class Runner:
@@ -33,16 +34,16 @@ class Runner:
         # By FSDP2's communication context: the end of the last gather that ran for other ranks.
         self._given: dict[Any, torch.Event | None] = {}
 
-    @contextlib.contextmanager
-    def in_step_with_peers(self) -> Iterator[None]:
+    def in_step_with_peers(self, action: Callable[..., _Result], *arguments: Any) -> _Result:
         """Peers are about to issue the same collectives, so an error here is theirs too."""
         outer, Runner.busy_channel = Runner.busy_channel, self._channel
         self._channel.begin_tracking()
         try:
-            with Blocked(), self._channel.naming_lost_ranks():
-                yield
+            with Blocked():
+                return action(*arguments)
         except BaseException as error:
             self._plan.clear()
+            self._channel.check_not_aborted()
             self._channel.break_down(error)
             raise
         finally:
@@ -97,8 +98,7 @@ class Runner:
             self._made_by_plan[unit] = self._made_by_plan.get(unit, 0) | made
         is_mine = operation == mine if isinstance(operation, Reduce) else unit in self.wanted
         self.has_left_plan |= not is_mine
-        with self.in_step_with_peers():
-            self.run(operation, unit)
+        self.in_step_with_peers(self.run, operation, unit)
         return operation
 
     def finish_plan(self) -> None:

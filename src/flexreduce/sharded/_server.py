@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 from flexreduce.sharded import _meeting
 from flexreduce.sharded._channel import MeshChannel
+from flexreduce.sharded._lookahead import Lookahead
 from flexreduce.sharded._requests import (
     Gather,
     Need,
@@ -37,6 +38,7 @@ class Server:
     def __init__(self, channel: MeshChannel, add_model: Callable[[str], None]) -> None:
         self.channel = channel
         self.runner = Runner(channel)
+        self.lookahead = Lookahead()
         self.units: weakref.WeakValueDictionary[int, Unit] = weakref.WeakValueDictionary()
         self.phase = Phase.OUTSIDE
         self.optimizer_steps = 0
@@ -61,6 +63,7 @@ class Server:
     def leave_pass(self) -> None:
         self.phase, self._model_of_new_pass = Phase.OUTSIDE, ""
         self._stepped_in_backward.clear()
+        self.lookahead.free_gather_buffers()
         self.runner.leave_pass()
 
     # What a rank can wait for.
@@ -114,6 +117,7 @@ class Server:
         if any(request.has_left_plan for request in requests):
             self.runner.clear_gradients_that_no_rank_had()
         self.optimizer_steps = 0
+        self.lookahead.end_step()
         self.channel.waiting.round += 1
         return [unit for number in self.runner.contributed if (unit := self.units.get(number))]
 
@@ -122,30 +126,36 @@ class Server:
     def _ask(
         self, mine: Request, needed: Unit | None = None, members: frozenset[int] = frozenset()
     ) -> _Outcome:
-        mine, plans = self._complete(mine, needed), self.runner.plans
+        mine = self._complete(mine, needed)
         lines = self.channel.exchange(mine.encode())
         requests = [mine] if len(lines) == 1 else [Request.decode(line) for line in lines]
         if len(requests) > 1:
             self._leave_symmetric_memory()
-        with self.runner.in_step_with_peers():
-            if new := [r.subject for r in requests if r.need is Need.NEW_MODEL]:
-                plans.abandon_pass()
-                self._add_model(min(new))
-                return _Outcome(requests)
-            self._check_optimizer_steps(mine, requests)
-            self._learn_positions(requests)
-            if len(requests) > 1 or not self._fits_a_plan(mine):
-                plans.abandon_pass()
-            elif mine.need is Need.END:
-                plans.end_pass()
-            elif mine.pass_name and (plan := plans.open_pass(mine.pass_name)):
-                self.runner.follow((operation, self._unit(operation)) for operation in plan)
-                return _Outcome(requests)
-            operations = choose_operations(requests)
-            for operation in operations:
-                self._run(operation)
-            may_go = len(requests) == 1 or self._may_go(mine, requests, members)
-            return _Outcome(requests, operations, may_go)
+            self.lookahead.note_different_requests()
+        return self.runner.in_step_with_peers(self._serve, mine, requests, members)
+
+    def _serve(
+        self, mine: Request, requests: Sequence[Request], members: frozenset[int]
+    ) -> _Outcome:
+        plans = self.runner.plans
+        if new := [r.subject for r in requests if r.need is Need.NEW_MODEL]:
+            plans.abandon_pass()
+            self._add_model(min(new))
+            return _Outcome(requests)
+        self._check_optimizer_steps(mine, requests)
+        self._learn_positions(requests)
+        if len(requests) > 1 or not self._fits_a_plan(mine):
+            plans.abandon_pass()
+        elif mine.need is Need.END:
+            plans.end_pass()
+        elif mine.pass_name and (plan := plans.open_pass(mine.pass_name)):
+            self.runner.follow((operation, self._unit(operation)) for operation in plan)
+            return _Outcome(requests)
+        operations = choose_operations(requests)
+        for operation in operations:
+            self._run(operation)
+        may_go = len(requests) == 1 or self._may_go(mine, requests, members)
+        return _Outcome(requests, operations, may_go)
 
     def _leave_symmetric_memory(self) -> None:
         """NCCL needs all ranks to pass the same symmetric buffers, which only equal graphs do."""

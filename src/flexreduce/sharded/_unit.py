@@ -45,14 +45,18 @@ def _drop_unreduced_grad(param: FSDPParam) -> None:
         param.unsharded_accumulated_grad = None
 
 
-@contextlib.contextmanager
-def _replaced(target: object, **values: Any) -> Iterator[None]:
-    before = {name: getattr(target, name) for name in values}
-    vars(target).update(values)
-    try:
-        yield
-    finally:
-        vars(target).update(before)
+class _Replaced:
+    """Sets attributes for a block. It is a class because a generator would cost twice as much."""
+
+    def __init__(self, target: object, **values: Any) -> None:
+        self._target, self._values = target, values
+
+    def __enter__(self) -> None:
+        self._before = {name: getattr(self._target, name) for name in self._values}
+        vars(self._target).update(self._values)
+
+    def __exit__(self, *unused: object) -> None:
+        vars(self._target).update(self._before)
 
 
 class Unit(FSDPParamGroup):
@@ -121,8 +125,11 @@ class Unit(FSDPParamGroup):
         )
 
     def _shards_version(self) -> int:
-        shards = (t for p in self.fsdp_params for t in (p.sharded_param, p._sharded_local_tensor))
-        return sum(shard._version for shard in shards if not shard.is_inference())
+        version = 0
+        for param in self.fsdp_params:
+            for shard in (param.sharded_param, param._sharded_local_tensor):
+                version += 0 if shard.is_inference() else shard._version
+        return version
 
     def _parameters_in(self, bits: int) -> list[FSDPParam]:
         return [param for at, param in enumerate(self.fsdp_params) if bits >> at & 1]
@@ -147,9 +154,16 @@ class Unit(FSDPParamGroup):
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def wait_for_unshard(self) -> None:
-        with Blocked(), self._passes.server.channel.naming_lost_ranks():
-            self._passes.server.wait_for_gather(self)
-            super().wait_for_unshard()
+        server = self._passes.server
+        try:
+            with Blocked():
+                server.wait_for_gather(self)
+                if self._all_gather_result and self.is_in_forward:
+                    server.lookahead.keep_gather_buffer(self)
+                super().wait_for_unshard()
+        except Exception:
+            server.channel.check_not_aborted()
+            raise
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def post_backward(self, *unused: Any) -> None:
@@ -201,7 +215,7 @@ class Unit(FSDPParamGroup):
         streams = self.comm_ctx.get_all_gather_streams(False, TrainingState.FORWARD)
         with contextlib.ExitStack() as stack:
             for param in self.fsdp_params if not self.is_sharded else ():
-                stack.enter_context(_replaced(param, sharded_state=ShardedState.SHARDED))
+                stack.enter_context(_Replaced(param, sharded_state=ShardedState.SHARDED))
             group = self.mesh_info.shard_process_group
             result = foreach_all_gather(
                 self.fsdp_params, group, False, *streams, self.device, self._all_gather_comm
@@ -277,7 +291,7 @@ class Unit(FSDPParamGroup):
         """Reduces exactly these parameters, with zeros for those that have no gradient here."""
         if self._awaiting_all_reduce and present & ~self._awaiting_all_reduce:
             # Before 2.15, FSDP2 can only add a partial result to one of the same parameters.
-            with _replaced(self, all_reduce_grads=True):
+            with _Replaced(self, all_reduce_grads=True):
                 self.reduce(self._awaiting_all_reduce)
         present |= self._awaiting_all_reduce
         included = self._parameters_in(present)
@@ -292,9 +306,14 @@ class Unit(FSDPParamGroup):
         with contextlib.ExitStack() as stack:
             for param in self._parameters_in(~present & self.held_gradients()):
                 stack.enter_context(self._gradient_hidden(param))
+            if extra := self._passes.server.lookahead.extra_reduce_buffers(self):
+                buffers = self.comm_ctx.reduce_scatter_max_input_buffers + extra
+                stack.enter_context(
+                    _Replaced(self.comm_ctx, reduce_scatter_max_input_buffers=buffers)
+                )
             # The unit may be in the middle of its own backward on this rank.
             stack.enter_context(
-                _replaced(
+                _Replaced(
                     self,
                     _training_state=self._training_state,
                     reduce_grads=True,
@@ -310,6 +329,6 @@ class Unit(FSDPParamGroup):
     def _gradient_hidden(param: FSDPParam) -> Iterator[None]:
         """FSDP2 passes over a parameter that has no unsharded form yet."""
         names = {"_unsharded_param", "unsharded_accumulated_grad"} & vars(param).keys()
-        with _replaced(param, **dict.fromkeys(names)):
+        with _Replaced(param, **dict.fromkeys(names)):
             del param._unsharded_param
             yield
