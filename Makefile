@@ -4,6 +4,7 @@ NEWEST_TORCH := $(shell sed -n 's/^torch==//p' requirements-ci.txt)
 VENV ?= .venv
 WORKERS ?= 2
 RESULTS ?= gpu-results
+LINK ?= nvlink
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 PYTEST := $(BIN)/python -m pytest -q --timeout 600
@@ -18,7 +19,7 @@ CXX_FILES = $(shell find csrc tests -name '*.h' -o -name '*.cpp')
 
 .PHONY: demo test lint format benchmark benchmark-link benchmark-bytes benchmark-scaling test-torch \
         benchmark-sharded test-cuda-build test-gpu test-install test-libraries soak jobs sanitize \
-        build environments demo-emulated test-emulated jobs-emulated
+        build environments demo-emulated test-emulated jobs-emulated benchmark-cards
 
 demo: build
 	$(TORCHRUN) examples/finetune.py $(ARGS)
@@ -63,6 +64,15 @@ benchmark-bytes: build
 
 benchmark-sharded: build
 	benchmarks/two_hosts.sh $(BIN)/python -m benchmarks.sharded $(ARGS)
+
+# Real cards if the machine has any, in the Python that is already there. Otherwise modelled ones.
+ifneq ($(wildcard /dev/nvidiactl),)
+benchmark-cards:
+	PYTHONPATH=src:tests $(PYTHON) -m benchmarks.step_time $(ARGS)
+else
+benchmark-cards: $(EMULATED_VENV)/.ready-core
+	EMULATOR_CARDS=8 EMULATOR_LINK=$(LINK) $(EMULATED) python -m benchmarks.step_time $(ARGS)
+endif
 
 benchmark-scaling: build
 	$(BIN)/python -m benchmarks.scaling
