@@ -217,6 +217,10 @@ void bind_wrapper(py::module_& module) {
   py::class_<Options>(module, "Options")
       .def(py::init<std::vector<int64_t>, std::optional<c10::ScalarType>, bool, bool, bool,
                     int64_t>());
+  py::enum_<Interconnect>(module, "Interconnect")
+      .value("ONE_HOST", Interconnect::kOneHost)
+      .value("PCIE", Interconnect::kPcie)
+      .value("NVLINK", Interconnect::kNvlink);
   py::class_<BufferRequest>(module, "BufferRequest")
       .def(py::init<bool, bool>(), py::arg("stay_due"), py::arg("have_changed"));
   py::enum_<ForwardKind>(module, "ForwardKind")
@@ -238,7 +242,7 @@ void bind_wrapper(py::module_& module) {
       .def("confirm_parameters_before_backward", &Wrapper::confirm_parameters_before_backward)
       .def("set_digest", locked(&Wrapper::set_digest))
       .def("finish_connecting", locked(&Wrapper::finish_connecting))
-      .def("note_one_host", locked(&Reducer::note_one_host))
+      .def("set_interconnect", locked(&Reducer::set_interconnect))
       .def("use_shared_memory", locked(&Reducer::use_shared_memory))
       .def("use_transport", locked(&Reducer::use_transport))
       .def("use_comm_hook", &use_comm_hook)

@@ -56,8 +56,8 @@ std::string Reducer::describe_absent_ranks() {
   return callbacks_.describe_absent_ranks(ledger_.rounds + 1);
 }
 
-void Reducer::note_one_host() {
-  is_one_host_ = true;
+void Reducer::set_interconnect(Interconnect interconnect) {
+  interconnect_ = interconnect;
   apply_policy();
 }
 
@@ -80,7 +80,7 @@ void Reducer::use_comm_hook(std::unique_ptr<c10d::CommHookInterface> hook, CommH
 }
 
 Policy Reducer::policy() const {
-  return transport_->policy({options_.bucket_bytes, registry_.is_all_on_cpu(), is_one_host_,
+  return transport_->policy({options_.bucket_bytes, registry_.is_all_on_cpu(), interconnect_,
                              group_.uses_gloo_for(group_.home().type())});
 }
 
@@ -122,11 +122,33 @@ void Reducer::finalize_backward() {
   Streams(*std::exchange(closing_streams_, std::nullopt)).join_all();
 }
 
+TensorMover::Context Reducer::mover_context() {
+  return {registry_,
+          schedule_,
+          buckets_,
+          group_,
+          transport_,
+          connection_,
+          options_.keeps_gradients_apart};
+}
+
+void Reducer::begin_no_sync_backward() {
+  // A captured graph may use the buckets only if a round pins them.
+  if (open_ || no_sync_mover_ || number_ == 0 || is_capturing_) return;
+  no_sync_mover_.emplace(mover_context(), RoundKind::kBackward, caller_streams_);
+}
+
+void Reducer::end_no_sync_backward() {
+  if (!no_sync_mover_) return;
+  no_sync_mover_->finish_writing();
+  no_sync_mover_.reset();
+  if (allocates_lazily()) buckets_.release();
+}
+
 void Reducer::open_round(RoundKind kind) {
+  end_no_sync_backward();
   communicate([&] {
-    open_.emplace(TensorMover::Context{registry_, schedule_, buckets_, group_, transport_,
-                                       connection_, options_.keeps_gradients_apart},
-                  schedule_, kind, caller_streams_);
+    open_.emplace(mover_context(), schedule_, kind, caller_streams_);
     if (!is_capturing_)
       open_->tracking.emplace(connection_.in_flight, ledger_.rounds + 1, group_.home());
   });
@@ -171,11 +193,29 @@ void Reducer::before_accumulating(int id, bool has_user_hook) {
   if (!parameter.grad().defined()) parameter.is_fresh = true;
 }
 
-void Reducer::after_accumulating(int id) {
-  if (!open_) return;
+void Reducer::after_accumulating(int id, bool has_user_hook) {
   Parameter& parameter = registry_.all()[id];
+  // A hook may have kept an alias of the gradient, which would not see what is added in the slot.
+  if (no_sync_mover_ && parameter.index >= 0 && !has_user_hook)
+    no_sync_mover_->move_to_slot(parameter);
+  if (!open_) return;
   open_->mover.after_accumulating(parameter);
   if (parameter.index >= 0) open_->round.end_accumulating(parameter.index);
+}
+
+bool Reducer::can_add_uncast(int id, const at::Tensor& gradient) {
+  return (open_ || no_sync_mover_) && TensorMover::can_add_uncast(registry_.all()[id], gradient);
+}
+
+void Reducer::add_uncast(int id, const at::Tensor& gradient) {
+  Parameter& parameter = registry_.all()[id];
+  if (open_) {
+    open_->mover.add_uncast(parameter, gradient, round()->divisor_if_final(parameter.index));
+  } else if (no_sync_mover_) {
+    no_sync_mover_->add_uncast_in_slot(parameter, gradient);
+  } else {  // Another thread's backward has just ended.
+    TensorMover::add_to_grad(parameter, gradient);
+  }
 }
 
 bool Reducer::may_split(int id) {
@@ -193,7 +233,10 @@ bool Reducer::add_to_table(int id, const at::Tensor& gradient, TablePart part) {
   if (!open_ || !TensorMover::can_add(table, gradient)) return false;
   table.version_as_mean.reset();
   communicate([&] { open_->round.begin_accumulating(table.index); });
-  open_->mover.add_to_table(table, gradient, part);
+  // On trial, a table's slot is last in the layout, and its lookups are added to the dense part.
+  const bool travels_first = part == TablePart::kDense && schedule_.tables().split()[table.index];
+  open_->mover.add_to_table(table, gradient, part,
+                            travels_first ? round()->divisor_if_final(table.index) : std::nullopt);
   if (part == TablePart::kLookup) {
     open_->round.end_accumulating_rows(table.index);
   } else {

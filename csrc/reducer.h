@@ -37,7 +37,7 @@ class Reducer final : private Connection::Client {
   int number() const { return number_; }
 
   // Every rank must make the same of these calls, before its next bucket is launched.
-  void note_one_host();
+  void set_interconnect(Interconnect interconnect);
   void use_transport(const std::string& name);
   void use_shared_memory(int descriptor);
   void use_comm_hook(std::unique_ptr<c10d::CommHookInterface> hook, CommHookUse use);
@@ -51,6 +51,10 @@ class Reducer final : private Connection::Client {
   void finalize_backward();
   void forget_closed_round() { closing_streams_.reset(); }
 
+  // These bracket a backward under `no_sync`, whose gradients accumulate in the buckets.
+  void begin_no_sync_backward();
+  void end_no_sync_backward();
+
   // These pass a backward's events to the open round, and turn parameter ids into shared indices.
   void open_round(RoundKind kind);
   void expect(const std::vector<int>& ids);
@@ -59,7 +63,9 @@ class Reducer final : private Connection::Client {
   void leave_out_means() { open_->mover.leave_out_means(); }
   void start_round(int divisor, HoldReason reason);
   void before_accumulating(int id, bool has_user_hook);
-  void after_accumulating(int id);
+  void after_accumulating(int id, bool has_user_hook);
+  bool can_add_uncast(int id, const at::Tensor& gradient);
+  void add_uncast(int id, const at::Tensor& gradient);
   bool may_split(int id);
   void note_lookup(int id, const at::Tensor& indices);
   bool add_to_table(int id, const at::Tensor& gradient, TablePart part);
@@ -111,6 +117,7 @@ class Reducer final : private Connection::Client {
   std::string describe_absent_ranks() override;
 
   bool may_misorder_collectives() const;
+  TensorMover::Context mover_context();
   void record(const Outcome& outcome);
   void note_warnings(const Outcome& outcome);
   void end_round();
@@ -126,11 +133,12 @@ class Reducer final : private Connection::Client {
   Registry registry_;
   Group group_;
   std::unique_ptr<Transport> transport_;
-  bool is_one_host_ = false;
+  Interconnect interconnect_ = Interconnect::kSeveralHosts;
   Schedule schedule_;
   BucketStorages buckets_;
   Ledger ledger_;
   std::optional<OpenRound> open_;
+  std::optional<TensorMover> no_sync_mover_;
 
   std::vector<c10::Stream> caller_streams_;
   // Where the last round published its gradients. Empty once it is finalized or a new step begins.

@@ -87,14 +87,15 @@ struct EagerHook : Base {
   }
 };
 
-// `call` gets the gradients that the node is about to take.
+// `call` gets the gradients that the node is about to take, and may change them.
 template <class Call>
 const void* add_pre_hook(Node& node, Call call) {
   struct Hook final : EagerHook<torch::autograd::FunctionPreHook> {
     explicit Hook(Call call) : call(std::move(call)) {}
     variable_list operator()(const variable_list& gradients) override {
-      call(gradients);
-      return gradients;
+      variable_list passed_on = gradients;
+      call(passed_on);
+      return passed_on;
     }
     Call call;
   };

@@ -108,6 +108,9 @@ std::unique_ptr<HookedNode> Observer::hook_accumulator(NodePtr node, int id) {
   const void* after = add_post_hook(
       *node, as_hook([id](Observer& self, const variable_list& taken, variable_list&) {
         if (self.has_taken_all_parts(id, taken[0])) return;
+        if (const at::Tensor uncast = self.take_uncast(id); uncast.defined()) {
+          self.add_uncast(id, uncast);
+        }
         self.after_accumulating(id);
         if (self.note_accumulated(id)) self.mark_ready(id);
       }));
@@ -306,24 +309,68 @@ Observer::Expected Observer::follow_outermost_task(bool trusts_hidden_uses,
   return {forecast->awaited(), forecast->has_new_function, std::move(tables)};
 }
 
-void Observer::hook_table_use(Node& node, const TableUses& table, TablePart part) {
-  const auto take_part = [task = current_task(), &node, id = table.id,
-                          accumulator = table.accumulator, hooks = node.post_hooks().size() + 1,
-                          part](Observer& self, const variable_list&, variable_list& given) {
-    if (task != current_task()) return;  // The graph was retained, and this is a later backward.
-    // A hook that was added since backward began has yet to see the gradient.
-    const bool is_final = node.post_hooks().size() == hooks && !has_other_hooks(*accumulator);
-    for (size_t at = 0; is_final && at < given.size(); ++at) {
-      if (node.next_edge(at).function.get() != accumulator || !given[at].defined()) continue;
-      if (!self.add_to_table(id, given[at], part)) continue;
-      given[at].reset();
+void Observer::hook_casts() {
+  // With grad mode on, `.grad` has to keep the graph that autograd's own cast would give it.
+  if (at::GradMode::is_enabled()) return;
+  const std::lock_guard lock(mutex_);
+  for (const Cast& cast : find_casts(*ids_)) {
+    const auto& hooked = tracked_[cast.id].accumulator;
+    if (!hooked || hooked->get() != cast.accumulator) continue;
+    const auto take = [task = current_task(), cast, hooks = cast.node->pre_hooks().size() + 1](
+                          Observer& self, variable_list& gradients) {
+      // Any later hook has to see the gradient.
+      if (task != current_task() || cast.node->pre_hooks().size() != hooks ||
+          !cast.node->post_hooks().empty() || has_other_hooks(*cast.accumulator) ||
+          !gradients[0].defined() || !self.can_add_uncast(cast.id, gradients[0])) {
+        return;
+      }
       const std::lock_guard lock(self.mutex_);
-      if (self.round_) self.round_->split_tables.insert(id);
-      self.split_task_ = task;
+      self.uncast_[{task, cast.id}] = std::move(gradients[0]);
+    };
+    add_pre_hook(*cast.node, as_hook(take));
+  }
+}
+
+at::Tensor Observer::take_uncast(int id) {
+  const std::lock_guard lock(mutex_);
+  auto entry = uncast_.extract({current_task(), id});
+  return entry ? std::move(entry.mapped()) : at::Tensor();
+}
+
+void Observer::hook_table_use(Node& node, const TableUses& table, TablePart part) {
+  const int task = current_task(), id = table.id;
+  const Node* const accumulator = table.accumulator;
+  const auto take = [=, &node, &hooked = *table.accumulator, hooks = node.post_hooks().size() + 1](
+                        Observer& self, at::Tensor& gradient) {
+    // A hook that was added since backward began has yet to see the gradient.
+    if (node.post_hooks().size() != hooks || has_other_hooks(hooked) || !gradient.defined() ||
+        !self.add_to_table(id, gradient, part)) {
+      return;
     }
-    if (part == TablePart::kDense) self.mark_ready(id);
+    gradient.reset();
+    const std::lock_guard lock(self.mutex_);
+    if (self.round_) self.round_->split_tables.insert(id);
+    self.split_task_ = task;
   };
-  add_post_hook(node, as_hook(take_part));
+  // The graph may have been retained, and a later backward must pass these hooks by.
+  if (is_cast(node) && node.post_hooks().empty() &&
+      &node != torch::autograd::get_current_node().get()) {
+    add_pre_hook(node, as_hook([=, &node, hooks = node.pre_hooks().size() + 1](
+                                   Observer& self, variable_list& taken) {
+                   const bool is_last_hook =
+                       task == current_task() && node.pre_hooks().size() == hooks;
+                   if (is_last_hook && taken[0].defined() && self.can_add_uncast(id, taken[0]))
+                     take(self, taken[0]);
+                 }));
+  }
+  add_post_hook(node,
+                as_hook([=, &node](Observer& self, const variable_list&, variable_list& given) {
+                  if (task != current_task()) return;
+                  for (size_t at = 0; at < given.size(); ++at) {
+                    if (node.next_edge(at).function.get() == accumulator) take(self, given[at]);
+                  }
+                  if (part == TablePart::kDense) self.mark_ready(id);
+                }));
 }
 
 // For a running accumulator, which then has nothing to do.

@@ -178,8 +178,9 @@ Backward::Participant& Backward::participant(const std::shared_ptr<Wrapper>& wra
 void Backward::open_round_if_involved(const std::shared_ptr<Wrapper>& wrapper,
                                       const Involvement& involvement, bool is_outermost_task) {
   if (involvement.is_no_sync) participant(wrapper).part = Participant::kNoSync;
-  if (!involvement.round) return;
+  if (!involvement.round && !(involvement.is_no_sync && is_outermost_task)) return;
   const std::lock_guard lock(wrapper->connection->mutex);
+  if (!involvement.round) return wrapper->begin_no_sync_backward();
   if (wrapper->reducer.round()) return;  // Another thread's backward has just opened it.
   // Reading the graph may raise, and the peers must then hear that this round has failed.
   const auto note_round = c10::make_scope_exit([&] {

@@ -193,6 +193,7 @@ void Wrapper::open_round_in_backward(RoundKind kind, Opening opening) {
   const Expected expected =
       follow_outermost_task(!has_comm_hook(), [this](int id) { return reducer.may_split(id); });
   reducer.expect(expected.ids);
+  hook_casts();
   if (expected.has_new_function) hold_reason_ = HoldReason::kNewFunction;
   for (const TableUses& table : expected.tables) {
     for (size_t at = 0; at < table.lookups.size(); ++at) {
@@ -200,6 +201,11 @@ void Wrapper::open_round_in_backward(RoundKind kind, Opening opening) {
       reducer.note_lookup(table.id, table.indices[at]);
     }
   }
+}
+
+void Wrapper::begin_no_sync_backward() {
+  reducer.begin_no_sync_backward();
+  hook_casts();
 }
 
 bool Wrapper::is_auxiliary_backward(std::vector<int> ids, const Wrappers& others) {
@@ -324,6 +330,7 @@ std::vector<int> Wrapper::end_backward(bool has_had_round) {
     unused_.note_local_backward();
     reducer.note_local_accumulations(local_accumulations_);
   }
+  reducer.end_no_sync_backward();
   joined_means_.forget_copies();
   for (int id : local_accumulations_) reducer.registry().all()[id].note_if_gradient_is_unshared();
   return std::exchange(local_accumulations_, {});
@@ -351,7 +358,17 @@ void Wrapper::before_accumulating(int id) {
 
 void Wrapper::after_accumulating(int id) {
   const std::lock_guard lock(connection->mutex);
-  reducer.after_accumulating(id);
+  reducer.after_accumulating(id, has_hook_after_accumulating(reducer.registry().all()[id].tensor));
+}
+
+bool Wrapper::can_add_uncast(int id, const at::Tensor& gradient) {
+  const std::lock_guard lock(connection->mutex);
+  return reducer.can_add_uncast(id, gradient);
+}
+
+void Wrapper::add_uncast(int id, const at::Tensor& gradient) {
+  const std::lock_guard lock(connection->mutex);
+  reducer.add_uncast(id, gradient);
 }
 
 bool Wrapper::add_to_table(int id, const at::Tensor& gradient, TablePart part) {

@@ -82,6 +82,8 @@ class Wrapper final : public Observer {
   void open_round(RoundKind kind, HoldReason reason);
   // Opens the round in the current task, and reads its graph.
   void open_round_in_backward(RoundKind kind, Opening opening);
+  // In the outermost task of a backward under `no_sync`.
+  void begin_no_sync_backward();
   // At the end of a backward that has had no round and is not under `no_sync`. `others` are the
   // wrappers that it did go through, which answer for the parameters that they share with this one.
   // `ids` are those in its graph, which a backward that failed may not all have reached.
@@ -116,6 +118,8 @@ class Wrapper final : public Observer {
   void reached(const Forward* output_of) override;
   void before_accumulating(int id) override;
   void after_accumulating(int id) override;
+  bool can_add_uncast(int id, const at::Tensor& gradient) override;
+  void add_uncast(int id, const at::Tensor& gradient) override;
   bool add_to_table(int id, const at::Tensor& gradient, TablePart part) override;
   void mark_ready(int id) override;
   void hook_raised(const std::exception_ptr& error) override;

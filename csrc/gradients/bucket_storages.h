@@ -11,6 +11,7 @@ namespace flexreduce {
 struct Write {
   int index;
   at::Tensor gradient;
+  bool needs_packing = true;  // Not if that is done, or if a broadcast is to fill the slot.
 };
 
 // The buffer of each bucket in the schedule's current layout.

@@ -49,10 +49,13 @@ bool Signature::describes(const at::Tensor& parameter) const {
 }
 
 bool Signature::is_plain(const at::Tensor& gradient) const {
-  return gradient.layout() == at::kStrided && gradient.scalar_type() == dtype &&
-         gradient.device() == device && !gradient.is_conj() && !gradient.is_neg() &&
-         !gradient._is_zerotensor() && !gradient.unsafeGetTensorImpl()->is_python_dispatch() &&
-         has_strides(gradient, *this);
+  return gradient.scalar_type() == dtype && is_plain_but_for_dtype(gradient);
+}
+
+bool Signature::is_plain_but_for_dtype(const at::Tensor& gradient) const {
+  return gradient.layout() == at::kStrided && gradient.device() == device && !gradient.is_conj() &&
+         !gradient.is_neg() && !gradient._is_zerotensor() &&
+         !gradient.unsafeGetTensorImpl()->is_python_dispatch() && has_strides(gradient, *this);
 }
 
 at::Tensor Signature::plain(const at::Tensor& gradient) const {

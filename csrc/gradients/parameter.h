@@ -15,6 +15,7 @@ struct Signature {
   bool describes(const at::Tensor& parameter) const;
   // Whether a gradient's memory is laid out as its slot is, so that a kernel can read it.
   bool is_plain(const at::Tensor& gradient) const;
+  bool is_plain_but_for_dtype(const at::Tensor& gradient) const;
   // The gradient itself if it is plain, or else a plain copy.
   at::Tensor plain(const at::Tensor& gradient) const;
   at::Tensor empty() const;

@@ -1,7 +1,9 @@
 #include "gradients/streams.h"
 
-#include <c10/core/Event.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
+
+#include <map>
+#include <mutex>
 
 #include "gradients/bucket_storage.h"
 
@@ -10,6 +12,20 @@ namespace {
 
 c10::Stream current_stream(c10::Device device) {
   return c10::impl::VirtualGuardImpl(device.type()).getStream(device);
+}
+
+// It is always the same, since the allocator keeps separate memory for each stream. Its priority is
+// high so that its few short kernels do not queue behind those of backward.
+c10::Stream side_stream(c10::Device device) {
+  static std::mutex mutex;
+  static auto& streams = *new std::map<std::pair<c10::DeviceType, int>, c10::Stream>;
+  const std::lock_guard lock(mutex);
+  const std::pair key(device.type(), int{device.index()});
+  if (!streams.count(key)) {
+    const c10::impl::VirtualGuardImpl guard(device.type());
+    streams.emplace(key, guard.getStreamFromGlobalPool(device, /*isHighPriority=*/true));
+  }
+  return streams.at(key);
 }
 
 // The event is recorded now, not when autograd accumulated, so it covers a repeat too. CUDA lets an
@@ -52,6 +68,18 @@ void Streams::join_all() {
 
 void Streams::hand_back() const {
   for (const c10::Stream& caller : callers_) follow(caller, current_stream(caller.device()));
+}
+
+c10::Event Streams::record_on_current(c10::Device device) {
+  c10::Event event(device.type());
+  event.record(current_stream(device));
+  return event;
+}
+
+c10::Stream Streams::branch_at(const c10::Event& event) {
+  const c10::Stream stream = side_stream(event.device());
+  event.block(stream);
+  return stream;
 }
 
 void Streams::follow_recorded(BucketStorage& buffer) {

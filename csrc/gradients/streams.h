@@ -2,7 +2,7 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
-#include <c10/core/Stream.h>
+#include <c10/core/Event.h>
 
 #include <vector>
 
@@ -26,6 +26,10 @@ class Streams {
   void join_all();
   // Makes the caller's streams follow the current ones, for a round that ends on another thread.
   void hand_back() const;
+
+  static c10::Event record_on_current(c10::Device device);
+  // A stream that follows the event, and none of the computation that has been queued since.
+  static c10::Stream branch_at(const c10::Event& event);
 
   // Makes the current stream follow those that the user recorded on the buffer's freed gradients.
   static void follow_recorded(BucketStorage& buffer);

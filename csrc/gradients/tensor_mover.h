@@ -38,7 +38,23 @@ class TensorMover final : public GradientMover {
   // For a split table, whose gradient comes in parts and not through its accumulator.
   void note_lookup(int table, const at::Tensor& indices) { lookups_[table].add(indices); }
   static bool can_add(Parameter& table, const at::Tensor& gradient);
-  void add_to_table(Parameter& table, const at::Tensor& gradient, TablePart part);
+  // The gradient may be uncast, and `divisor` is then as for `add_uncast`.
+  void add_to_table(Parameter& table, const at::Tensor& gradient, TablePart part,
+                    std::optional<int> divisor);
+
+  // For a gradient that autograd has yet to cast to the parameter's wider type (see casts.h).
+  // `add_uncast` does that in place of an accumulation, and needs no tensor in between. If it is
+  // given a divisor, the gradient is final, and goes into its slot as it is to be sent.
+  static bool can_add_uncast(Parameter& parameter, const at::Tensor& gradient);
+  static void add_to_grad(Parameter& parameter, const at::Tensor& gradient);
+  void add_uncast(Parameter& parameter, const at::Tensor& gradient, std::optional<int> divisor);
+
+  // A mover also serves a backward under `no_sync`, which has no round. These put a first gradient
+  // into its slot, undivided. Later ones are then added there, and no second copy exists.
+  void move_to_slot(Parameter& parameter);
+  void add_uncast_in_slot(Parameter& parameter, const at::Tensor& gradient);
+  // Makes the current streams follow all that has been written to the buckets.
+  void finish_writing();
 
   // Ends a round that raised on every rank: what was not repaired stays in the local gradient.
   void keep_leftovers();
@@ -50,6 +66,7 @@ class TensorMover final : public GradientMover {
   Bits with_gradient() override;
   Bits removed() override;
   void pack_early(int bucket) override;
+  void pack_for_launch(int bucket, const Bits& sure_to_travel, int divisor) override;
   void launch(int bucket, const Plan& plan, int divisor) override;
   std::optional<std::string> summarise(Summary& summary) override;
   void do_own_share() override { transport_->do_own_share(); }
@@ -68,7 +85,8 @@ class TensorMover final : public GradientMover {
       return (sent_version && sent._version() != *sent_version) || storage_of(sent) != sent_storage;
     }
 
-    at::Tensor sent;  // The `.grad` that was launched.
+    at::Tensor sent;  // The `.grad` that was launched, or packed for its launch.
+    std::shared_ptr<BucketStorage> packed_in;  // Between such a pack and the launch.
     // Unknown for a part of the user's flat buffer, since all its parts share one version counter.
     std::optional<int64_t> sent_version;
     const void* sent_storage = nullptr;
@@ -93,6 +111,12 @@ class TensorMover final : public GradientMover {
   at::Tensor sendable(Parameter& parameter) const;
   bool can_live_in_slot(const Parameter& parameter, const at::Tensor& gradient) const;
   Packing prepare(int bucket, const std::vector<Write>& writes);
+  Packing prepare_on_current_stream(int bucket, const std::vector<Write>& writes);
+  void move_to_slots(int bucket, const std::vector<int>& indices);
+  bool can_begin_in_slot(Parameter& parameter) const;
+  BucketStorage& cast_into_slot(Parameter& parameter, const at::Tensor& gradient, double scale);
+  void bring_over_packed(const std::vector<Write>& writes, BucketStorage& buffer);
+  void note_sent(BucketStorage& buffer, int index);
   void move_into_slot(BucketStorage& buffer, const Write& write);
   void finish_sending();
   void protect_written_buckets();
@@ -112,8 +136,9 @@ class TensorMover final : public GradientMover {
   const bool keeps_gradients_apart_;
   const bool has_joined_;  // This rank contributes zeros and receives nothing.
   Streams streams_;
-  std::vector<Entry> entries_;       // By index.
-  std::vector<at::Tensor> written_;  // The buckets on accelerators that this round has packed.
+  std::vector<Entry> entries_;           // By index.
+  std::vector<at::Tensor> written_;      // The buckets on accelerators that this round has packed.
+  std::map<int, c10::Event> packed_at_;  // By bucket, from `pack_for_launch` until the launch.
   Bits averaged_;
   std::map<int, Lookups> lookups_;      // By index.
   bool has_written_gradients_ = false;  // On a stream that autograd does not know to follow.

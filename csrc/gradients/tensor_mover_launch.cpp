@@ -1,5 +1,6 @@
 // The launch of a bucket: gradients go from `.grad` into their slots, and on to the transport.
 #include <ATen/record_function.h>
+#include <c10/core/StreamGuard.h>
 
 #include "gradients/tensor_mover.h"
 #include "kernels/pack.h"
@@ -123,9 +124,14 @@ Bits TensorMover::removed() {
 }
 
 TensorMover::Packing TensorMover::prepare(int bucket, const std::vector<Write>& writes) {
-  const Signature& first = registry_[writes.front().index].signature;
   // The pack follows the gradients' producers, and the optimizer's last read of the bucket.
-  streams_.join(first.device);
+  streams_.join(registry_[writes.front().index].signature.device);
+  return prepare_on_current_stream(bucket, writes);
+}
+
+TensorMover::Packing TensorMover::prepare_on_current_stream(int bucket,
+                                                            const std::vector<Write>& writes) {
+  const Signature& first = registry_[writes.front().index].signature;
   Packing packing{buckets_.writable(bucket, writes, *transport_), first.real_dtype(), {}, {}};
   if (!first.device.is_cpu()) {
     Streams::follow_recorded(packing.buffer);
@@ -133,6 +139,7 @@ TensorMover::Packing TensorMover::prepare(int bucket, const std::vector<Write>& 
   }
   packing.spans.reserve(writes.size());
   for (const Write& write : writes) {
+    if (!write.needs_packing) continue;
     const Slot& slot = layout().slot(write.index);
     const Signature& signature = registry_[write.index].signature;
     const void* source = nullptr;
@@ -166,11 +173,16 @@ void TensorMover::move_into_slot(BucketStorage& buffer, const Write& write) {
 }
 
 void TensorMover::pack_early(int bucket) {
+  move_to_slots(bucket, layout().buckets()[bucket].parameters);
+}
+
+void TensorMover::move_to_slots(int bucket, const std::vector<int>& indices) {
   const at::NoGradGuard no_grad;
   std::vector<Write> writes;
-  for (int index : layout().buckets()[bucket].parameters) {
+  for (int index : indices) {
     at::Tensor gradient = sendable(registry_[index]);
-    if (gradient.defined() && can_live_in_slot(registry_[index], gradient)) {
+    if (gradient.defined() && !entries_[index].packed_in &&
+        can_live_in_slot(registry_[index], gradient)) {
       writes.push_back({index, std::move(gradient)});
     }
   }
@@ -182,43 +194,108 @@ void TensorMover::pack_early(int bucket) {
   has_written_gradients_ = true;
 }
 
+void TensorMover::pack_for_launch(int bucket, const Bits& sure_to_travel, int divisor) {
+  const at::NoGradGuard no_grad;
+  const std::vector<int>& indices = layout().buckets()[bucket].parameters;
+  std::vector<Write> writes;
+  for (int index : indices) {
+    if (!sure_to_travel[index] || entries_[index].packed_in) continue;
+    at::Tensor gradient = sendable(registry_[index]);
+    if (gradient.defined()) writes.push_back({index, std::move(gradient)});
+  }
+  const c10::Device device = registry_[indices.front()].signature.device;
+  if (writes.empty()) {
+    streams_.join(device);
+  } else {
+    const Packing packing = prepare(bucket, writes);
+    pack(device, packing.from, packing.buffer.flat().scalar_type(), 1.0 / divisor, packing.spans);
+    for (const Write& write : writes) {
+      move_into_slot(packing.buffer, write);
+      note_sent(packing.buffer, write.index);
+      entries_[write.index].packed_in = packing.buffer.shared_from_this();
+    }
+  }
+  if (!device.is_cpu()) packed_at_.emplace(bucket, Streams::record_on_current(device));
+}
+
 void TensorMover::launch(int bucket, const Plan& plan, int divisor) {
   std::vector<Write> writes;
   writes.reserve(layout().buckets()[bucket].parameters.size());
   for (int index : layout().buckets()[bucket].parameters) {
     if (!plan[index]) continue;
     averaged_.reset(index);
-    const bool is_taken = plan.takes_from(connection_.ranks.rank, index);
-    writes.push_back({index, is_taken ? sendable(registry_[index]) : at::Tensor()});
+    if (entries_[index].packed_in || !plan.takes_from(connection_.ranks.rank, index)) {
+      writes.push_back({index, entries_[index].sent, /*needs_packing=*/false});
+    } else {
+      writes.push_back({index, sendable(registry_[index])});
+    }
   }
   if (writes.empty()) return;
 
   RECORD_USER_SCOPE("flexreduce::launch");
   const at::NoGradGuard no_grad;
-  Packing packing = prepare(bucket, writes);
+  const auto has_gradient_to_pack = [](const Write& write) {
+    return write.needs_packing && write.gradient.defined();
+  };
+  // A collective follows all that is queued on the current stream, which by now may be the rest of
+  // backward. If only zeros are left to write, it need follow no more than the earlier pack.
+  const auto packed_at = packed_at_.extract(bucket);
+  const bool branches =
+      packed_at && std::none_of(writes.begin(), writes.end(), has_gradient_to_pack);
+  c10::OptionalStreamGuard on_branch;
+  if (branches) on_branch.reset_stream(Streams::branch_at(packed_at.mapped()));
+  Packing packing = branches ? prepare_on_current_stream(bucket, writes) : prepare(bucket, writes);
+  bring_over_packed(writes, packing.buffer);
   const auto member = [this](int index) {
     return BucketMember{registry_[index].tensor, registry_[index].signature.real_sizes};
   };
   transport_->start({bucket, layout(), plan, packing.buffer.flat(), packing.from,
                      std::move(packing.spans), 1.0 / divisor, member});
   for (const Write& write : writes) {
-    if (!write.gradient.defined()) continue;
+    if (!has_gradient_to_pack(write)) continue;
     move_into_slot(packing.buffer, write);
-    Entry& entry = entries_[write.index];
-    entry.sent = registry_[write.index].grad();
-    entry.lives_in_slot = packing.buffer.holds(layout().slot(write.index), entry.sent);
-    entry.is_sent_fresh = registry_[write.index].is_fresh;
-    entry.sent_storage = Entry::storage_of(entry.sent);
-    if (entry.lives_in_slot || !is_part_of_flat_buffer(registry_[write.index], entry.sent)) {
-      entry.sent_version = entry.sent._version();
-    }
+    note_sent(packing.buffer, write.index);
   }
+}
+
+// The bucket gets another buffer if the user holds an old gradient in a slot that is written only
+// now. What was packed before must then move too.
+void TensorMover::bring_over_packed(const std::vector<Write>& writes, BucketStorage& buffer) {
+  std::vector<Span> spans;
+  std::vector<std::shared_ptr<BucketStorage>> earlier_buffers;
+  for (const Write& write : writes) {
+    Entry& entry = entries_[write.index];
+    std::shared_ptr<BucketStorage> earlier = std::move(entry.packed_in);
+    if (!earlier || earlier.get() == &buffer) continue;
+    const Slot& slot = layout().slot(write.index);
+    spans.push_back({earlier->address(slot), buffer.address(slot), slot.count});
+    entry.lives_in_slot = false;
+    earlier_buffers.push_back(std::move(earlier));
+  }
+  const at::Tensor& flat = buffer.flat();
+  if (!spans.empty()) pack(flat.device(), flat.scalar_type(), flat.scalar_type(), 1, spans);
+}
+
+void TensorMover::note_sent(BucketStorage& buffer, int index) {
+  Parameter& parameter = registry_[index];
+  Entry& entry = entries_[index];
+  entry.sent = parameter.grad();
+  entry.lives_in_slot = buffer.holds(layout().slot(index), entry.sent);
+  entry.is_sent_fresh = parameter.is_fresh;
+  entry.sent_storage = Entry::storage_of(entry.sent);
+  if (entry.lives_in_slot || !is_part_of_flat_buffer(parameter, entry.sent)) {
+    entry.sent_version = entry.sent._version();
+  }
+}
+
+void TensorMover::finish_writing() {
+  streams_.join_all();
+  protect_written_buckets();
 }
 
 void TensorMover::finish_sending() {
   // The caller's stream follows the late gradients and the packs, then the collectives.
-  streams_.join_all();
-  protect_written_buckets();
+  finish_writing();
   transport_->finish();
 }
 

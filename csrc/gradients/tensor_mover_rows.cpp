@@ -27,7 +27,8 @@ bool TensorMover::can_add(Parameter& table, const at::Tensor& gradient) {
          (!table.grad().defined() || is_ordinary(table.grad()));
 }
 
-void TensorMover::add_to_table(Parameter& table, const at::Tensor& gradient, TablePart part) {
+void TensorMover::add_to_table(Parameter& table, const at::Tensor& gradient, TablePart part,
+                               std::optional<int> divisor) {
   has_written_gradients_ = true;
   prepare_grad_for_addition(table);
   const auto lookups = lookups_.find(table.index);
@@ -35,6 +36,9 @@ void TensorMover::add_to_table(Parameter& table, const at::Tensor& gradient, Tab
                              (!table.grad().defined() || lookups->second.is_sum(table.grad()));
   if (table.grad().defined()) {
     table.grad().add_(gradient);
+  } else if (can_add_uncast(table, gradient)) {
+    table.is_fresh = true;
+    add_uncast(table, gradient, divisor);
   } else {
     const bool can_keep = table.signature.is_plain(gradient) && is_unshared(gradient);
     table.grad() = can_keep ? gradient.detach() : table.signature.empty().copy_(gradient);

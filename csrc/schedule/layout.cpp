@@ -18,6 +18,16 @@ void Layout::append(const std::vector<int>& order, const std::vector<Item>& item
     if (bytes <= sizes.last || tail == order.size()) --tail;
   }
 
+  // The last gradient is left out. It is often an embedding table's, which takes no time to
+  // compute.
+  int64_t remainder = 0;
+  for (size_t at = 0; at + 1 < order.size(); ++at) remainder += items[order[at]].bytes();
+  const auto capacity_at = [&](size_t position) {
+    const int64_t capacity = sizes.capacities[std::min(position, sizes.capacities.size() - 1)];
+    if (sizes.most_of_remainder == 1) return capacity;
+    return std::min(capacity, std::max<int64_t>(sizes.last, remainder * sizes.most_of_remainder));
+  };
+
   std::vector<Draft> drafts;
   std::map<int, size_t> filling;  // By kind.
   for (size_t at = 0; at < order.size(); ++at) {
@@ -32,13 +42,13 @@ void Layout::append(const std::vector<int>& order, const std::vector<Item>& item
     if (found == filling.end() || !has_room(drafts[found->second])) {
       const size_t position = buckets_.size() + drafts.size();
       filling[item.kind] = drafts.size();
-      drafts.emplace_back().capacity =
-          sizes.capacities[std::min(position, sizes.capacities.size() - 1)];
+      drafts.emplace_back().capacity = capacity_at(position);
     }
     Draft& draft = drafts[filling[item.kind]];
     draft.parameters.push_back(order[at]);
     draft.bytes += item.bytes();
     draft.complete_at = at;
+    remainder -= item.bytes();
   }
 
   std::sort(drafts.begin(), drafts.end(),

@@ -24,6 +24,9 @@ struct BucketSizes {
   std::vector<int64_t> capacities;  // In bytes, by position. The final one repeats.
   // The last bucket's limit in bytes. No computation overlaps its all-reduce, so it is kept small.
   int64_t last = 0;
+  // Of the bytes that are still to be computed when a bucket begins, it takes at most this share,
+  // and the computation of the others hides its all-reduce. So buckets shrink towards the last.
+  double most_of_remainder = 1;
   size_t most_slots = SIZE_MAX;
   int alignment = 1;  // Of slots, in bytes.
 };

@@ -3,9 +3,6 @@
 namespace flexreduce {
 namespace {
 
-// Copying a run costs less than a collective of its own, up to this many times a call's cost.
-constexpr int kCallCostsWorthCopying = 8;
-
 // Gives the longest run that shares a transfer one of its own, if it has at least `least` elements.
 bool split_off_longest_run(std::vector<Transfer>& transfers, int64_t least) {
   Transfer* owner = nullptr;
@@ -51,7 +48,7 @@ void Plan::choose_roots(const Layout& layout, const Bucket& bucket, const Holder
   for (const auto& [rank, parameters] : held_by) {
     int64_t bytes = 0;
     for (int parameter : parameters) bytes += layout.slot(parameter).count * bucket.element_bytes;
-    if (bytes / 2 > *costs_.broadcast) candidates.emplace_back(bytes, rank);
+    if (bytes * costs_.broadcast_saving > *costs_.broadcast) candidates.emplace_back(bytes, rank);
   }
   std::sort(candidates.rbegin(), candidates.rend());
   candidates.resize(std::min(candidates.size(), kMostTransfersPerBucket - 1));
@@ -99,7 +96,7 @@ std::vector<Transfer> Plan::transfers(const Layout& layout, int index) const {
     own->runs.back().count = slot.offset + slot.count - own->runs.back().offset;
     previous = &*own;
   }
-  const int64_t least = kCallCostsWorthCopying * costs_.all_reduce / bucket.element_bytes;
+  const int64_t least = costs_.copying / bucket.element_bytes;
   while (transfers.size() < kMostTransfersPerBucket && split_off_longest_run(transfers, least)) {
   }
   return transfers;

@@ -1,7 +1,7 @@
 // What travels in a round, and in which collectives. It follows from facts that all ranks share.
 //
 // A slot is summed by an all-reduce, unless one rank alone has its gradient. That rank is then the
-// *root* of a broadcast, which moves half as many bytes.
+// *root* of a broadcast, which moves about half as many bytes.
 #pragma once
 
 #include <optional>
@@ -15,6 +15,8 @@ namespace flexreduce {
 struct CallCosts {
   int64_t all_reduce = 0;
   std::optional<int64_t> broadcast;  // Empty if a broadcast never pays.
+  int64_t copying = 0;  // A run of up to so many bytes is cheaper to copy than to send by itself.
+  double broadcast_saving = 0.5;  // The share of an all-reduce's time that a broadcast saves.
 };
 
 // A stretch of a bucket.

@@ -33,17 +33,19 @@ void Round::start(Channel& channel, int divisor, HoldReason reason) {
   hold_reason_ = is_own_reason_first || shared_reason == HoldReason::kNone ? reason : shared_reason;
 
   pending_.assign(bucket_count(), 0);
+  awaited_.assign(schedule_.items().size(), 0);
   Bits expected;
   for (int parameter : expected_) {
     const int bucket = schedule_.layout().bucket_of(parameter);
     if (bucket < 0) continue;
     ++pending_[bucket];
+    ++awaited_[parameter];
     expected.set(parameter);
   }
   // A round that holds its buckets asks at the close, when it knows which gradients it has.
   if (state_ == RoundState::kHolding) return;
   plan_ = schedule_.standing_plan();
-  if (!plan_) ask_for_plan(expected | mover_.with_gradient());
+  if (!plan_) ask_for_plan(announced_.emplace(expected | mover_.with_gradient()));
 }
 
 void Round::begin_accumulating(int parameter) {
@@ -78,11 +80,29 @@ void Round::mark_ready(int parameter) {
   if (state == RoundState::kWaiting || bucket < 0) return;
   if (channel_->is_running()) channel_->progress();
   if (--pending_[bucket] == 0) ++filled_buckets_;
-  if (state == RoundState::kLaunching && should_launch_now()) {
-    launch_ready_buckets();
+  if (schedule_.items()[parameter].bytes() >= schedule_.policy().least_bytes_packed_alone &&
+      divisor_if_final(parameter)) {
+    Bits alone;
+    alone.set(parameter);
+    mover_.pack_for_launch(bucket, alone, divisor_);
+  }
+  --awaited_[parameter];
+  if (state == RoundState::kLaunching) {
+    should_launch_now() ? launch_ready_buckets() : pack_ready_buckets();
   } else if (pending_[bucket] == 0 && bucket >= next_bucket_) {
     mover_.pack_early(bucket);
   }
+}
+
+std::optional<int> Round::divisor_if_final(int parameter) const {
+  if (state_ != RoundState::kLaunching || schedule_.layout().bucket_of(parameter) < next_bucket_ ||
+      awaited_[parameter] != 1) {
+    return std::nullopt;
+  }
+  // A plan that was asked for is not consulted, or the answer would depend on when it came.
+  const bool will_travel =
+      announced_ || ((*plan_)[parameter] && plan_->takes_from(channel_->ranks.rank, parameter));
+  return will_travel ? std::optional(divisor_) : std::nullopt;
 }
 
 // Backward goes on for a while without the plan, which a slower rank may be holding up. The order
@@ -101,6 +121,14 @@ bool Round::should_launch_now() {
 
 void Round::launch_ready_buckets() {
   while (is_next_bucket_due() && pending_[next_bucket_] == 0) launch_until(next_bucket_ + 1);
+}
+
+// These are the buckets that would launch now if the plan had come.
+void Round::pack_ready_buckets() {
+  int& bucket = next_bucket_to_pack_;
+  for (; is_due(bucket) && pending_[bucket] == 0; ++bucket) {
+    mover_.pack_for_launch(bucket, *announced_, divisor_);
+  }
 }
 
 void Round::note_ready_at(int parameter) {
@@ -147,10 +175,9 @@ void Round::before_other_communication() {
   ++other_communications_;
 }
 
-bool Round::is_next_bucket_due() const {
-  return next_bucket_ < bucket_count() &&
-         (!schedule_.policy().uses_process_group ||
-          schedule_.clock().position(next_bucket_) <= collectives_);
+bool Round::is_due(int bucket) const {
+  return bucket < bucket_count() && (!schedule_.policy().uses_process_group ||
+                                     schedule_.clock().position(bucket) <= collectives_);
 }
 
 void Round::launch_until(int end) {

@@ -25,6 +25,9 @@ class GradientMover {
   virtual Bits removed() = 0;
   // Moves a bucket's gradients into their slots without sending them, to save memory.
   virtual void pack_early(int bucket) = 0;
+  // Divides and packs those of a bucket's gradients that are sure to travel. If its launch has no
+  // others to pack, that is to follow this, and no later computation.
+  virtual void pack_for_launch(int bucket, const Bits& sure_to_travel, int divisor) = 0;
   // Sends a bucket's planned slots. What reaches them afterwards is left over.
   virtual void launch(int bucket, const Plan& plan, int divisor) = 0;
   // Fills in the sets, and the flag for new parameters. Returns a reason to raise, if it finds one.
@@ -73,6 +76,9 @@ class Round {
   // In place of that, for the gradient of a split table's lookup, which no bucket waits for.
   void end_accumulating_rows(int table);
   void mark_ready(int parameter);
+  // For the accumulation that is running, if it was expected. Returns the divisor if nothing more
+  // is expected for the parameter and it is sure to travel, so that it may be packed at once.
+  std::optional<int> divisor_if_final(int parameter) const;
   // The model is about to issue a collective of its own, on a group that holds all our ranks.
   void before_collective();
   // The model is about to send, receive, or issue a collective that leaves some of our ranks out.
@@ -91,7 +97,9 @@ class Round {
   // Takes the table's transition, and returns the state before it.
   RoundState handle(RoundEvent event);
   int bucket_count() const { return static_cast<int>(schedule_.layout().buckets().size()); }
-  bool is_next_bucket_due() const;
+  bool is_due(int bucket) const;
+  bool is_next_bucket_due() const { return is_due(next_bucket_); }
+  void pack_ready_buckets();
   bool should_launch_now();
   void launch_ready_buckets();
   void launch_until(int end);
@@ -119,10 +127,14 @@ class Round {
   int divisor_ = 0;
   HoldReason hold_reason_ = HoldReason::kNone;
   std::vector<int> pending_;  // By bucket, the gradients that it is waiting for.
+  std::vector<int> awaited_;  // The same by parameter.
+  std::optional<Bits>
+      announced_;  // What this rank has asked the plan to hold, if it asked at once.
 
   int filled_buckets_ = 0;  // Those whose last expected gradient has come.
   int next_bucket_ = 0;
-  int overlapped_buckets_ = 0;  // Those that had launched when the latest gradient was computed.
+  int next_bucket_to_pack_ = 0;  // While the plan is awaited.
+  int overlapped_buckets_ = 0;   // Those that had launched when the latest gradient was computed.
   std::optional<Plan> plan_;
   std::vector<int> arrivals_;
   Bits with_rows_;  // The tables to which a lookup has given a gradient.

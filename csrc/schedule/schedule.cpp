@@ -23,13 +23,13 @@ Schedule::Schedule(std::vector<Item> items, const Bits& slotted, Policy policy)
     : items_(std::move(items)), policy_(std::move(policy)), agreed_order_(items_.size()) {
   std::iota(agreed_order_.rbegin(), agreed_order_.rend(), 0);
   arrival_order_.reset(agreed_order_);
-  tables_.set_least_saving(policy_.least_saving_by_rows);
+  tables_.set_costs(policy_.row_costs);
   adopt(lay_out(agreed_order_, slotted));
 }
 
 void Schedule::set_policy(Policy policy) {
   policy_ = std::move(policy);
-  tables_.set_least_saving(policy_.least_saving_by_rows);
+  tables_.set_costs(policy_.row_costs);
   adopt(lay_out(agreed_order_, layout_.slotted()));
 }
 

@@ -17,8 +17,9 @@ namespace flexreduce {
 struct Policy {
   BucketSizes sizes;
   CallCosts costs;
-  // The least that an embedding table must save for only its rows to be sent, if they ever are.
-  std::optional<int64_t> least_saving_by_rows;
+  std::optional<RowCosts> row_costs;  // Empty if embedding tables always travel whole.
+  // A gradient of at least so many bytes is packed as soon as it is ready, and not with its bucket.
+  int64_t least_bytes_packed_alone = INT64_MAX;
   // The transport itself skips slots that no rank has, so there is no plan to agree on.
   bool skips_missing = false;
   // Buckets go whole, and after the first round are only ever added: comm hooks keep state by them.

@@ -5,13 +5,11 @@ namespace {
 
 constexpr int kFailuresTolerated = 2;
 constexpr double kMostRows = 0.6;  // As a share of the table.
-// Rows are then sent on top of the whole table, which costs time if the link is busy throughout.
-constexpr double kMostRowsBesideDensePart = 0.25;
 
 }  // namespace
 
 bool Tables::may_split(int parameter, const Item& item) const {
-  if (!least_saving_ || item.rows == 0 || item.bytes() < *least_saving_) return false;
+  if (!costs_ || item.rows == 0 || item.bytes() < costs_->least_saving) return false;
   const auto history = histories_.find(parameter);
   return history == histories_.end() || rounds_ >= history->second.next_try;
 }
@@ -21,15 +19,16 @@ bool Tables::has_paid(int table, const Summary& merged, const Rows& rows, const 
   // The slot came first, and even so it had not left when the lookups' gradient arrived.
   if (split_[table] && !merged.only_rows[table]) return false;
   const double share = static_cast<double>(rows.at(table).count()) / static_cast<double>(item.rows);
-  return share <= (merged.sent[table] ? kMostRowsBesideDensePart : kMostRows) &&
-         (1 - share) * static_cast<double>(item.bytes()) >= static_cast<double>(*least_saving_);
+  return share <= (merged.sent[table] ? costs_->most_rows_beside_dense_part : kMostRows) &&
+         (1 - share) * static_cast<double>(item.bytes()) >=
+             static_cast<double>(costs_->least_saving);
 }
 
 void Tables::learn(const Summary& merged, const Rows& rows, const std::vector<Item>& items) {
   ++rounds_;
   (merged.looked_up | (split_ & merged.accumulated)).for_each([&](int table) {
     History& history = histories_[table];
-    if (least_saving_ && has_paid(table, merged, rows, items[table])) {
+    if (costs_ && has_paid(table, merged, rows, items[table])) {
       history.failures = 0;
       split_.set(table);
     } else if (!split_[table] || ++history.failures > kFailuresTolerated) {

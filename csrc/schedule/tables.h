@@ -21,10 +21,17 @@ enum class TablePart { kLookup, kDense };
 // For each of some tables, the rows that any rank has looked up.
 using Rows = std::map<int, Bits>;
 
+struct RowCosts {
+  int64_t least_saving;  // In bytes.
+  // As a share of the table. Beside a dense part, rows are sent on top of the whole table, which
+  // costs time if the link is busy throughout.
+  double most_rows_beside_dense_part = 0.25;
+};
+
 class Tables {
  public:
-  // The least that a table must save by rows. If it is empty, none is split.
-  void set_least_saving(std::optional<int64_t> bytes) { least_saving_ = bytes; }
+  // With none, no table is split.
+  void set_costs(std::optional<RowCosts> costs) { costs_ = costs; }
 
   bool may_split(int parameter, const Item& item) const;
   // Those for which splitting has paid, as opposed to those on trial.
@@ -41,7 +48,7 @@ class Tables {
 
   bool has_paid(int table, const Summary& merged, const Rows& rows, const Item& item) const;
 
-  std::optional<int64_t> least_saving_;
+  std::optional<RowCosts> costs_;
   int64_t rounds_ = 0;
   Bits split_;
   std::map<int, History> histories_;

@@ -3,15 +3,10 @@
 #include <c10/core/impl/VirtualGuardImpl.h>
 
 #include "kernels/pack.h"
-#include "transport/transport.h"
+#include "transport/prices.h"
 
 namespace flexreduce {
 namespace {
-
-// A bucket's size is chosen so that a call's cost is about this small a part of it.
-constexpr int kCallCostsPerBucket = 64;
-// Gloo's broadcast is a tree whose root sends log2(N) whole copies, where its ring sends two.
-constexpr int kMostRanksForGlooBroadcast = 8;
 
 // Runs of a bucket that travel back to back in one tensor.
 class GatheredRuns {
@@ -54,34 +49,12 @@ class ProcessGroupTransport final : public Transport {
 
   const char* name() const override { return "process_group"; }
 
-  Policy policy(const Setting& setting) const override {
-    int64_t capacity = 25 * kMiB;  // DDP's size, which suits NCCL.
-    if (setting.is_all_on_cpu && setting.is_one_host) {
-      // Gradients wait in the heap until their bucket is packed. If much more than this is freed at
-      // once, glibc returns the pages, and every step faults them in again.
-      capacity = 8 * kMiB;
-    } else if (setting.is_all_on_cpu) {
-      // Small buckets keep a slow link busy, but a ring sends each in as many pieces as it has
-      // ranks.
-      capacity = std::clamp(group_.size() * kMiB / 2, kMiB, capacity);
-    }
-    Policy policy;
-    policy.sizes.capacities = setting.capacities_or({kMiB, capacity});
-    capacity = policy.sizes.capacities.back();
-    policy.sizes.last = std::min(kMiB, capacity);
-    policy.sizes.alignment = 16;
-    policy.costs.all_reduce = capacity / kCallCostsPerBucket;
-    policy.can_close_before_launching = setting.is_all_on_cpu && group_.uses_gloo_for(c10::kCPU);
-    if (group_.size() == 1 || group_.is_written_in_python()) return policy;
-
-    // NCCL's broadcast passes through every rank in turn, so its latency grows with their number.
-    if (!setting.uses_gloo || group_.size() <= kMostRanksForGlooBroadcast) {
-      policy.costs.broadcast = policy.costs.all_reduce * std::max(1, group_.size() / 8);
-    }
-    // Between accelerators, rows cost about as much in kernel launches as a bucket does to send.
-    policy.least_saving_by_rows = setting.is_all_on_cpu ? capacity / 8 : capacity;
-    return policy;
+  Abilities abilities() const override {
+    Abilities abilities;
+    abilities.takes_packed_slots = true;
+    return abilities;
   }
+  Policy policy(const Setting& setting) const override { return policy_for_group(setting, group_); }
 
   void start(OutgoingBucket bucket) override {
     bucket.pack(bucket.scale);  // Dividing first keeps a half-precision sum in range.

@@ -18,6 +18,15 @@ namespace flexreduce {
 
 constexpr int64_t kMiB = 1 << 20;
 
+// What connects the ranks. It is read from the machine's topology and never timed, so that a rerun
+// has the same buckets, and so the same bits.
+enum class Interconnect {
+  kSeveralHosts,
+  kOneHost,  // And nothing more is known.
+  kPcie,     // One host, on which some two of the cards have no NVLink between them.
+  kNvlink,
+};
+
 // What a transport may want to know to choose its bucket sizes. It is the same on every rank.
 struct Setting {
   // The user's bucket sizes, or else those given here.
@@ -27,7 +36,7 @@ struct Setting {
 
   std::vector<int64_t> requested_capacities;
   bool is_all_on_cpu;
-  bool is_one_host;
+  Interconnect interconnect;
   bool uses_gloo;  // For the device of the first parameter.
 };
 
@@ -37,6 +46,8 @@ struct Abilities {
   // Buckets may be freed between steps, as `lazy_bucket_allocation` asks.
   bool allows_freeing_buckets = true;
   bool needs_cpu_tensors = false;
+  // A slot may hold its divided gradient before `start`, and then has no span.
+  bool takes_packed_slots = false;
   // The group has one rank, and the other replicas are reached in a way that only this knows.
   bool averages_beyond_group = false;
 };
@@ -62,7 +73,7 @@ struct OutgoingBucket {
   const Plan& plan;
   const at::Tensor& flat;
   c10::ScalarType gradient_dtype;
-  std::vector<Span> spans;  // From each planned slot's gradient, or null, to its slot.
+  std::vector<Span> spans;  // From a gradient, or null, to each slot that is still to be written.
   double scale;             // One over the number of ranks that the mean is taken over.
   c10::function_ref<BucketMember(int parameter)> member;
 };

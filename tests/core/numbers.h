@@ -62,6 +62,15 @@ class Numbers final : public GradientMover {
   }
   Bits removed() override { return {}; }
   void pack_early(int) override {}
+  void pack_for_launch(int bucket, const Bits& sure_to_travel, int) override {
+    EXPECT(!launched_[bucket]);
+    for (int parameter : schedule_.layout().buckets()[bucket].parameters) {
+      if (sure_to_travel[parameter]) pack(parameter);
+    }
+  }
+  void pack(int parameter) {
+    if (unsent.count(parameter) && !packed_.count(parameter)) packed_[parameter] = take(parameter);
+  }
   void do_own_share() override {}
   Bits rows_looked_up(int) override { return {}; }
   void sum_rows(const Rows&, int) override {}
@@ -75,10 +84,11 @@ class Numbers final : public GradientMover {
     launched_.set(bucket);
     Gradients summed;
     for (int parameter : schedule_.layout().buckets()[bucket].parameters) {
-      if (!plan[parameter]) continue;
-      const bool is_taken = plan.takes_from(rank_, parameter);
-      if (is_taken && unsent.count(parameter)) sent_.set(parameter);
-      summed[parameter] = is_taken ? take(parameter) : 0;
+      const bool is_taken = plan[parameter] && plan.takes_from(rank_, parameter);
+      EXPECT(is_taken || !packed_.count(parameter));
+      if (is_taken) pack(parameter);
+      if (packed_.count(parameter)) sent_.set(parameter);
+      if (plan[parameter]) summed[parameter] = sent_[parameter] ? packed_[parameter] : 0;
     }
     check_transfers(bucket, plan);
     if (!summed.empty()) turns_.push_back(wire_.start_sum(rank_, summed));
@@ -140,6 +150,7 @@ class Numbers final : public GradientMover {
   const int rank_;
   Bits launched_;
   Bits sent_;
+  Gradients packed_;
   std::vector<Turn> turns_;
 };
 

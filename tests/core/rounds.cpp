@@ -78,7 +78,9 @@ Schedule first_schedule(int seed, int world) {
   policy.sizes.capacities = {400, 1000};
   policy.sizes.last = 300;
   policy.sizes.alignment = 16;
-  policy.costs = {15, 15};
+  policy.costs = {15, 15, 120};
+  policy.sizes.most_of_remainder = seed % 2 ? 1 : 0.5;
+  if (seed % 6 == 0) policy.least_bytes_packed_alone = 200;
   policy.skips_missing = seed % 3 == 1;
   policy.has_fixed_layout = seed % 3 == 2;
   policy.can_close_before_launching = !policy.has_fixed_layout;
@@ -100,6 +102,9 @@ std::optional<Outcome> play(const Program& program, Schedule& schedule, Numbers&
     const Program::Mark& mark = program.marks[at];
     round.begin_accumulating(mark.parameter);
     mover.unsent[mark.parameter] += mark.value;
+    if (mark.is_foreseen && mark.parameter % 2 && round.divisor_if_final(mark.parameter)) {
+      mover.pack(mark.parameter);
+    }
     round.end_accumulating(mark.parameter);
     if (mark.is_foreseen) round.mark_ready(mark.parameter);
   }

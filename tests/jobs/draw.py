@@ -4,8 +4,8 @@ import random
 from dataclasses import dataclass, field
 
 DEPTH = 4
-RUNNERS = ("direct", "direct", "direct", "reentrant", "non_reentrant")
-TABLE_USES = (None, "lookup", "lookup", "lookup", "tied", "tied", "every row", "penalty")
+RUNNERS = ("direct", "narrow", "narrow", "reentrant", "non_reentrant")
+TABLE_USES = (None, "lookup", "lookup", "lookup", "tied", "cast", "every row", "penalty")
 
 
 @dataclass

@@ -102,9 +102,11 @@ class Program:
 
         def use_whole(stack, x):
             weight = stack.table.weight
+            if use == "cast":
+                return x + nn.functional.linear(x.float(), weight.float())[:, :1]
             return x + (weight.square().mean() if use == "penalty" else (x @ weight.T)[:, :1])
 
-        return [look_up, *stages, *([use_whole] if use in ("tied", "penalty") else [])]
+        return [look_up, *stages, *([use_whole] if use in ("tied", "cast", "penalty") else [])]
 
     def loss(self, has_actions=True):
         x = torch.randn(4, cases.WIDTH, generator=self.dice).requires_grad_()

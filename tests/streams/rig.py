@@ -53,7 +53,7 @@ class Stack(nn.Module):
         super().__init__()
         self.table = nn.Embedding(words, 8, dtype=torch.float64) if words else nn.Identity()
         self.layers = nn.ModuleList(nn.Linear(8, 8, dtype=torch.float64) for _ in range(DEPTH))
-        self.streams = None
+        self.streams, self.dtype = None, torch.float64
 
     def look_up(self, number, words):
         if not self.streams:
@@ -63,14 +63,18 @@ class Stack(nn.Module):
             output.record_stream(outer)
         return output
 
+    def compute(self, layer, x):
+        operands = (each.to(self.dtype) for each in (x, layer.weight, layer.bias))
+        return nn.functional.linear(*operands).to(x.dtype).tanh()
+
     def run_layer(self, index, x):
         layer = self.layers[index]
         x = move(x, layer.weight.device)
         if not self.streams:
-            return layer(x).tanh()
+            return self.compute(layer, x)
         with on_stream(self.streams[index]) as outer:
             x.record_stream(stream(self.streams[index]))
-            output = layer(x).tanh()
+            output = self.compute(layer, x)
             output.record_stream(outer)
         return output
 

@@ -1,5 +1,7 @@
 """Each runs in two ranks on cards, and fails on a wrong gradient or a missing wait."""
 
+import time
+
 import pytest
 import torch
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
@@ -65,6 +67,24 @@ def side_streams(rank, world):
     for step_of in (dense, accumulating, changing, late):
         rig.check_steps(step_of)
     assert rig.model.stats().last.bytes_repaired > 0
+
+
+def cast_weights(rank, world):
+    rig = Rig(rank, world, SIDE_STREAMS)
+    rig.raw.dtype = rig.twin.dtype = torch.float32
+    for step_of in (dense, accumulating, changing, late):
+        rig.check_steps(step_of, tolerance=1e-5)
+
+
+def late_plan(rank, world):
+    """Rank 0 packs its buckets without a plan, and launches them from another stream."""
+
+    def step_of(model, raw, rank, step):
+        if rank == 1 and model is not raw:
+            time.sleep(0.05)
+        model([0, *range(1 + (rank + step) % 2, DEPTH, 2)]).backward()
+
+    Rig(rank, world, SIDE_STREAMS).check_steps(step_of, 6)
 
 
 def gathered_runs_and_broadcasts(rank, world):
@@ -185,6 +205,8 @@ def several_devices(rank, world):
 ALL = [
     one_stream,
     side_streams,
+    cast_weights,
+    late_plan,
     gathered_runs_and_broadcasts,
     embedding_rows,
     late_gradient_in_the_first_round,

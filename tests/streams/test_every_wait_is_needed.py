@@ -11,7 +11,7 @@ from streams import scenarios
 from support.launch import ROOT, run
 
 CALLS = r"streams_\.\w+|Streams::(protect|follow_recorded)|BucketStorage::note_recorded_stream"
-WAIT = re.compile(rf"({CALLS}|work\.wait|future->waitAndThrow)\([^;{{\n]*\)(?=;)")
+WAIT = re.compile(rf"({CALLS}|work\.wait|event\.block|future->waitAndThrow)\([^;{{\n]*\)(?=;)")
 
 
 def make_switchable(tree):

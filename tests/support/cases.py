@@ -66,6 +66,12 @@ def direct(layer: Callable, x: Tensor) -> Tensor:
     return layer(x)
 
 
+def narrow(layer: nn.Sequential, x: Tensor) -> Tensor:
+    """A block in float32, whose weights are cast as autocast would cast float32 ones."""
+    weight, bias = layer[0].weight.float(), layer[0].bias.float()
+    return nn.functional.linear(x.float(), weight, bias).tanh().to(x.dtype)
+
+
 reentrant = partial(checkpoint, use_reentrant=True)
 non_reentrant = partial(checkpoint, use_reentrant=False)
 

@@ -19,6 +19,7 @@ from support.cases import (
     block,
     case,
     mse,
+    narrow,
     no_sync,
     random_layers,
     reentrant,
@@ -282,3 +283,58 @@ def collective_in_a_tensor_hook(model, raw, rank, step):
         return layer(x)
 
     mse(model(batch(), path=[0, *random_layers()[1:]], run=run)).backward()
+
+
+@case(Net)
+def cast_weights(model, raw, rank, step):
+    mse(model(batch(), run=narrow)).backward()
+
+
+@case(Net)
+def cast_weights_dropped_and_repeated(model, raw, rank, step):
+    mse(model(batch(), path=random_layers() + random_layers(), run=narrow)).backward()
+
+
+@case(Net, set_to_none=False)
+def cast_weights_into_zeroed_gradients(model, raw, rank, step):
+    mse(model(batch(), path=random_layers(), run=narrow)).backward()
+
+
+@case(Net)
+def cast_weights_accumulated(model, raw, rank, step):
+    for left in reversed(range(1 + (rank + step) % 3)):
+        with no_sync(model, raw, enabled=left > 0):
+            mse(model(batch(), path=random_layers(), run=narrow)).backward()
+
+
+@case(Net)
+def cast_weights_also_under_a_checkpoint(model, raw, rank, step):
+    runners = iter([lambda layer, x: reentrant(narrow, layer, x), narrow, narrow])
+    mse(model(batch(), path=[3, rank % 3, 3], run=lambda *each: next(runners)(*each))).backward()
+
+
+@case(Net)
+def cast_weights_with_hooks(model, raw, rank, step):
+    """Each hook changes a gradient, and is put on its layer only once backward has begun."""
+    handles = []
+
+    def triple(parameter):
+        parameter.grad.mul_(3)
+
+    def hook_the_layers(_):
+        first, second, third = (layer[0].weight for layer in raw.layers[:3])
+        handles.append(first.register_hook(lambda grad: grad * 2))
+        handles.append(second.register_post_accumulate_grad_hook(triple))
+        handles.append(casts[third].register_prehook(lambda grads: (grads[0] * 5,)))
+
+    def run(layer, x):
+        weight = layer[0].weight.float()
+        casts[layer[0].weight] = weight.grad_fn
+        if layer is raw.layers[3]:
+            x.register_hook(hook_the_layers)
+        return nn.functional.linear(x.float(), weight).to(x.dtype)
+
+    casts = {}
+    mse(model(batch(), run=run)).backward()
+    for handle in handles:
+        handle.remove()

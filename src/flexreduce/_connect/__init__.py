@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 
 from flexreduce._build import load
-from flexreduce._connect import shared_memory, sockets
+from flexreduce._connect import interconnect, shared_memory, sockets
 from flexreduce._connect.peers import Peers, global_ranks
 
 if TYPE_CHECKING:
@@ -84,7 +84,7 @@ class Connection:
         """A collective. `shareable_bytes` is the buckets' size, or None to use no shared memory."""
         if not self._is_one_host:
             return
-        core.note_one_host()
+        core.set_interconnect(interconnect.find_on_one_host(peers))
         if not self._has_sockets:  # Only a socket tells shared memory of a dead peer.
             return
         place = None if shareable_bytes is None else shared_memory.identity()
