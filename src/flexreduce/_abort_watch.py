@@ -85,7 +85,8 @@ class _AbortWatch(BackgroundThread):
         if oldest is None or oldest.seconds_since_launch < _POLL_SECONDS:
             self._roll_call = None
             return None
-        if failure := connection.core.find_failure_before_model_collective():
+        failure: str | None = connection.core.find_failure_before_model_collective()
+        if failure:
             return failure
         if self._roll_call is None:
             self._roll_call = RollCall(group, self._home, connection, self.stall_seconds)
