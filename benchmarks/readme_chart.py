@@ -6,37 +6,36 @@ from matplotlib.figure import Figure
 
 DOCS = Path(__file__).parents[1] / "docs"
 WORKLOADS = {
-    "Dense, 8 blocks": "The same layers every step",
-    "LayerDrop 50%, per rank": "LayerDrop, drawn by each rank",
-    "LayerDrop 50%, same on all ranks": "LayerDrop, one seed for all ranks",
-    "Trunk and 12 task blocks": "One of 12 tasks on each rank",
+    "dense": "The same layers every step",
+    "accumulated": "Four micro-batches",
+    "layerdrop-by-rank": "LayerDrop, drawn by each rank",
+    "layerdrop": "LayerDrop, one seed for all ranks",
+    "tasks": "One of 16 tasks on each rank",
 }
-# The page's section, the chart's title, the unit, and the columns of native DDP and of FlexDDP.
-PANELS = [
-    ("Two hosts, 1 Gbit/s", "Time of a step: 2 CPU ranks, 1 Gbit/s", "ms", 2, 3),
-    ("Bytes on the wire", "Traffic of a step: 8 CPU ranks", "MB", 4, 5),
-]
+SECTION = "Eight H100s, modelled"
+# The chart's title, and the columns of native DDP and of FlexDDP.
+PANELS = [("MODELLED step: 8 H100s, NVLink", 2, 3), ("MODELLED step: 8 H100s, PCIe", 5, 6)]
 RIVALS = [("Native DDP with its best flags", "#b4b9c2", -0.2), ("FlexDDP", "#1f66c1", 0.2)]
 
 
-def column(section: str, number: int) -> list[float]:
-    text = (DOCS / "performance.md").read_text().split(f"## {section}\n")[1].split("\n## ")[0]
+def column(number: int) -> list[float]:
+    text = (DOCS / "performance.md").read_text().split(f"## {SECTION}\n")[1].split("\n#")[0]
     rows = [line.strip("| ").split(" | ") for line in text.splitlines() if line.startswith("| ")]
-    cells = {row[0]: row[number] for row in rows}
-    return [float(cells[workload].replace(",", "")) for workload in WORKLOADS]
+    cells = {row[0]: row[number] for row in rows if len(row) > number}
+    return [float(cells[workload]) for workload in WORKLOADS]
 
 
 def main() -> None:
-    figure = Figure(figsize=(9, 2.4), layout="constrained")
-    for axes, (section, title, unit, *numbers) in zip(
+    figure = Figure(figsize=(9, 2.8), layout="constrained")
+    for axes, (title, *numbers) in zip(
         figure.subplots(1, 2, sharey=True), PANELS, strict=True
     ):
         for number, (name, colour, shift) in zip(numbers, RIVALS, strict=True):
-            values = column(section, number)
+            values = column(number)
             places = [at + shift for at in range(len(values))]
             bars = axes.barh(places, values, 0.4, color=colour, label=name)
             axes.bar_label(
-                bars, [f"{value:,.0f} {unit}" for value in values], padding=2, fontsize=8
+                bars, [f"{value:.0f} ms" for value in values], padding=2, fontsize=8
             )
         axes.set_title(title, fontsize=9)
         axes.set_yticks(range(len(WORKLOADS)), WORKLOADS.values(), fontsize=9)
