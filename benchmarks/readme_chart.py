@@ -27,16 +27,12 @@ def column(number: int) -> list[float]:
 
 def main() -> None:
     figure = Figure(figsize=(9, 2.8), layout="constrained")
-    for axes, (title, *numbers) in zip(
-        figure.subplots(1, 2, sharey=True), PANELS, strict=True
-    ):
+    for axes, (title, *numbers) in zip(figure.subplots(1, 2, sharey=True), PANELS, strict=True):
         for number, (name, colour, shift) in zip(numbers, RIVALS, strict=True):
             values = column(number)
             places = [at + shift for at in range(len(values))]
             bars = axes.barh(places, values, 0.4, color=colour, label=name)
-            axes.bar_label(
-                bars, [f"{value:.0f} ms" for value in values], padding=2, fontsize=8
-            )
+            axes.bar_label(bars, [f"{value:.0f} ms" for value in values], padding=2, fontsize=8)
         axes.set_title(title, fontsize=9)
         axes.set_yticks(range(len(WORKLOADS)), WORKLOADS.values(), fontsize=9)
         axes.set(xticks=[], ylim=(len(WORKLOADS) - 0.5, -0.5))

@@ -203,16 +203,16 @@ void Reducer::after_accumulating(int id, bool has_user_hook) {
   if (parameter.index >= 0) open_->round.end_accumulating(parameter.index);
 }
 
-bool Reducer::can_add_uncast(int id, const at::Tensor& gradient) {
-  return (open_ || no_sync_mover_) && TensorMover::can_add_uncast(registry_.all()[id], gradient);
+bool Reducer::can_add_narrow(int id, const at::Tensor& gradient) {
+  return (open_ || no_sync_mover_) && TensorMover::can_add_narrow(registry_.all()[id], gradient);
 }
 
-void Reducer::add_uncast(int id, const at::Tensor& gradient) {
+void Reducer::add_narrow(int id, const at::Tensor& gradient) {
   Parameter& parameter = registry_.all()[id];
   if (open_) {
-    open_->mover.add_uncast(parameter, gradient, round()->divisor_if_final(parameter.index));
+    open_->mover.add_narrow(parameter, gradient, round()->divisor_if_final(parameter.index));
   } else if (no_sync_mover_) {
-    no_sync_mover_->add_uncast_in_slot(parameter, gradient);
+    no_sync_mover_->add_narrow_in_slot(parameter, gradient);
   } else {  // Another thread's backward has just ended.
     TensorMover::add_to_grad(parameter, gradient);
   }

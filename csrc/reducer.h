@@ -60,12 +60,13 @@ class Reducer final : private Connection::Client {
   void expect(const std::vector<int>& ids);
   // For a round that opens after its backward, which reached these.
   void replay_accumulations(const std::vector<int>& ids);
+  void allow_packing_on_arrival() { open_->round.allow_packing_on_arrival(); }
   void leave_out_means() { open_->mover.leave_out_means(); }
   void start_round(int divisor, HoldReason reason);
   void before_accumulating(int id, bool has_user_hook);
   void after_accumulating(int id, bool has_user_hook);
-  bool can_add_uncast(int id, const at::Tensor& gradient);
-  void add_uncast(int id, const at::Tensor& gradient);
+  bool can_add_narrow(int id, const at::Tensor& gradient);
+  void add_narrow(int id, const at::Tensor& gradient);
   bool may_split(int id);
   void note_lookup(int id, const at::Tensor& indices);
   bool add_to_table(int id, const at::Tensor& gradient, TablePart part);

@@ -17,7 +17,7 @@ struct Cast {
 
 bool is_cast(const Node& node);
 
-// The casts in the current task that are all that their parameter's accumulator waits for.
+// The casts in the current task that are their parameter's only use.
 std::vector<Cast> find_casts(const IdsByTensor& ids);
 
 }  // namespace flexreduce

@@ -9,6 +9,19 @@ std::pair<uint64_t, uint64_t> creation_order_of(const Node* node) {
   return {node->thread_id(), node->sequence_nr()};
 }
 
+bool has_hook_of_user(Node& node) {
+  const auto is_users = [](const auto& hook) {
+    using Base = std::decay_t<decltype(*hook)>;
+    return !dynamic_cast<const EagerHook<Base>*>(hook.get());
+  };
+  if (!node.tensor_pre_hooks().empty() || node.tensor_post_acc_grad_hooks()) return true;
+  // An accumulator of a wrapper's parameter has one hook of ours on either side.
+  if (is_accumulator(node) && node.pre_hooks().size() == 1 && node.post_hooks().size() == 1)
+    return false;
+  return std::any_of(node.pre_hooks().begin(), node.pre_hooks().end(), is_users) ||
+         std::any_of(node.post_hooks().begin(), node.post_hooks().end(), is_users);
+}
+
 }  // namespace
 
 void History::note_reentry(const Node& suspended) {
@@ -33,6 +46,7 @@ Forecast::Forecast(Forwards& log, const IdsByTensor& ids, History& history, bool
 void Forecast::read_graph(Forwards& log, const IdsByTensor& ids) {
   const Forward* last_maker = nullptr;
   for_each_node([&](Node& node) {
+    has_user_hook = has_user_hook || has_hook_of_user(node);
     if (is_accumulator(node)) {
       const auto found = ids.find(leaf_of(node));
       if (found == ids.end()) return;

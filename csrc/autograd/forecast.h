@@ -51,6 +51,7 @@ class Forecast {
   std::vector<Node*> lookups;
   // A custom Function that is new here may re-enter, or issue collectives of its own.
   bool has_new_function = false;
+  bool has_user_hook = false;  // On any node, where it could read or edit any `.grad`.
 
  private:
   struct State {

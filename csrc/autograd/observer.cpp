@@ -108,8 +108,8 @@ std::unique_ptr<HookedNode> Observer::hook_accumulator(NodePtr node, int id) {
   const void* after = add_post_hook(
       *node, as_hook([id](Observer& self, const variable_list& taken, variable_list&) {
         if (self.has_taken_all_parts(id, taken[0])) return;
-        if (const at::Tensor uncast = self.take_uncast(id); uncast.defined()) {
-          self.add_uncast(id, uncast);
+        if (const at::Tensor narrow = self.take_narrow_gradient(id); narrow.defined()) {
+          self.add_narrow(id, narrow);
         }
         self.after_accumulating(id);
         if (self.note_accumulated(id)) self.mark_ready(id);
@@ -306,7 +306,8 @@ Observer::Expected Observer::follow_outermost_task(bool trusts_hidden_uses,
     for (Node* node : table.lookups) hook_table_use(*node, table, TablePart::kLookup);
     for (Node* node : table.others) hook_table_use(*node, table, TablePart::kDense);
   }
-  return {forecast->awaited(), forecast->has_new_function, std::move(tables)};
+  return {forecast->awaited(), forecast->has_new_function, forecast->has_user_hook,
+          std::move(tables)};
 }
 
 void Observer::hook_casts() {
@@ -321,19 +322,19 @@ void Observer::hook_casts() {
       // Any later hook has to see the gradient.
       if (task != current_task() || cast.node->pre_hooks().size() != hooks ||
           !cast.node->post_hooks().empty() || has_other_hooks(*cast.accumulator) ||
-          !gradients[0].defined() || !self.can_add_uncast(cast.id, gradients[0])) {
+          !gradients[0].defined() || !self.can_add_narrow(cast.id, gradients[0])) {
         return;
       }
       const std::lock_guard lock(self.mutex_);
-      self.uncast_[{task, cast.id}] = std::move(gradients[0]);
+      self.narrow_gradients_[{task, cast.id}] = std::move(gradients[0]);
     };
     add_pre_hook(*cast.node, as_hook(take));
   }
 }
 
-at::Tensor Observer::take_uncast(int id) {
+at::Tensor Observer::take_narrow_gradient(int id) {
   const std::lock_guard lock(mutex_);
-  auto entry = uncast_.extract({current_task(), id});
+  auto entry = narrow_gradients_.extract({current_task(), id});
   return entry ? std::move(entry.mapped()) : at::Tensor();
 }
 
@@ -359,7 +360,7 @@ void Observer::hook_table_use(Node& node, const TableUses& table, TablePart part
                                    Observer& self, variable_list& taken) {
                    const bool is_last_hook =
                        task == current_task() && node.pre_hooks().size() == hooks;
-                   if (is_last_hook && taken[0].defined() && self.can_add_uncast(id, taken[0]))
+                   if (is_last_hook && taken[0].defined() && self.can_add_narrow(id, taken[0]))
                      take(self, taken[0]);
                  }));
   }

@@ -66,6 +66,7 @@ class Observer : public std::enable_shared_from_this<Observer> {
   struct Expected {
     std::vector<int> ids;
     bool has_new_function;
+    bool has_user_hook;
     std::vector<TableUses> tables;  // Those that this round splits, if only as a trial.
   };
   Expected follow_outermost_task(bool trusts_hidden_uses,
@@ -73,7 +74,7 @@ class Observer : public std::enable_shared_from_this<Observer> {
   // The same for a task that shows only a part of the backward, as when a cached contrastive loss
   // runs one for each chunk from a hook. If it `may_predict`, it expects what the last round had.
   std::optional<std::vector<int>> follow_inner_task(bool may_predict);
-  // In an outermost task: lets `add_uncast` take gradients before autograd casts them.
+  // In an outermost task: lets `add_narrow` take gradients before autograd casts them.
   void hook_casts();
   void end_round();
   // Whether the round that has just ended, and the one before, opened in an inner task and had the
@@ -87,9 +88,9 @@ class Observer : public std::enable_shared_from_this<Observer> {
   virtual void reached(const Forward* output_of) = 0;
   virtual void before_accumulating(int id) = 0;
   virtual void after_accumulating(int id) = 0;
-  virtual bool can_add_uncast(int id, const at::Tensor& gradient) = 0;
-  // It is called between those two, in place of autograd's own accumulation.
-  virtual void add_uncast(int id, const at::Tensor& gradient) = 0;
+  virtual bool can_add_narrow(int id, const at::Tensor& gradient) = 0;
+  // It takes the place of autograd's own accumulation, before `after_accumulating`.
+  virtual void add_narrow(int id, const at::Tensor& gradient) = 0;
   // Adds a part of a split table's gradient to `.grad`, or returns false to leave it to autograd.
   virtual bool add_to_table(int id, const at::Tensor& gradient, TablePart part) = 0;
   virtual void mark_ready(int id) = 0;
@@ -122,7 +123,7 @@ class Observer : public std::enable_shared_from_this<Observer> {
   auto as_hook(Call call);
   std::unique_ptr<HookedNode> hook_accumulator(NodePtr node, int id);
   bool note_accumulated(int id);
-  at::Tensor take_uncast(int id);
+  at::Tensor take_narrow_gradient(int id);
   void hook_table_use(Node& node, const TableUses& table, TablePart part);
   bool has_taken_all_parts(int id, const at::Tensor& remainder);
   void hook_output(const at::Tensor& output, Forward& forward);
@@ -142,7 +143,7 @@ class Observer : public std::enable_shared_from_this<Observer> {
   std::optional<RoundKind> armed_for_;
   std::optional<OpenRound> round_;
   // By task and id: gradients on their way from a cast's hook to the accumulator, which runs next.
-  std::map<std::pair<int, int>, at::Tensor> uncast_;
+  std::map<std::pair<int, int>, at::Tensor> narrow_gradients_;
   std::atomic<int> last_accumulating_task_ = kNoTask;
   std::atomic<int> split_task_ = kNoTask;  // The latest in which a table was split.
   std::atomic<bool> is_sync_enabled_ = true;

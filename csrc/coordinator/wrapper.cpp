@@ -193,6 +193,7 @@ void Wrapper::open_round_in_backward(RoundKind kind, Opening opening) {
   const Expected expected =
       follow_outermost_task(!has_comm_hook(), [this](int id) { return reducer.may_split(id); });
   reducer.expect(expected.ids);
+  if (!expected.has_user_hook) reducer.allow_packing_on_arrival();
   hook_casts();
   if (expected.has_new_function) hold_reason_ = HoldReason::kNewFunction;
   for (const TableUses& table : expected.tables) {
@@ -361,14 +362,14 @@ void Wrapper::after_accumulating(int id) {
   reducer.after_accumulating(id, has_hook_after_accumulating(reducer.registry().all()[id].tensor));
 }
 
-bool Wrapper::can_add_uncast(int id, const at::Tensor& gradient) {
+bool Wrapper::can_add_narrow(int id, const at::Tensor& gradient) {
   const std::lock_guard lock(connection->mutex);
-  return reducer.can_add_uncast(id, gradient);
+  return reducer.can_add_narrow(id, gradient);
 }
 
-void Wrapper::add_uncast(int id, const at::Tensor& gradient) {
+void Wrapper::add_narrow(int id, const at::Tensor& gradient) {
   const std::lock_guard lock(connection->mutex);
-  reducer.add_uncast(id, gradient);
+  reducer.add_narrow(id, gradient);
 }
 
 bool Wrapper::add_to_table(int id, const at::Tensor& gradient, TablePart part) {

@@ -118,8 +118,8 @@ class Wrapper final : public Observer {
   void reached(const Forward* output_of) override;
   void before_accumulating(int id) override;
   void after_accumulating(int id) override;
-  bool can_add_uncast(int id, const at::Tensor& gradient) override;
-  void add_uncast(int id, const at::Tensor& gradient) override;
+  bool can_add_narrow(int id, const at::Tensor& gradient) override;
+  void add_narrow(int id, const at::Tensor& gradient) override;
   bool add_to_table(int id, const at::Tensor& gradient, TablePart part) override;
   void mark_ready(int id) override;
   void hook_raised(const std::exception_ptr& error) override;

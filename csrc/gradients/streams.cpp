@@ -76,7 +76,7 @@ c10::Event Streams::record_on_current(c10::Device device) {
   return event;
 }
 
-c10::Stream Streams::branch_at(const c10::Event& event) {
+c10::Stream Streams::side_stream_after(const c10::Event& event) {
   const c10::Stream stream = side_stream(event.device());
   event.block(stream);
   return stream;

@@ -29,7 +29,7 @@ class Streams {
 
   static c10::Event record_on_current(c10::Device device);
   // A stream that follows the event, and none of the computation that has been queued since.
-  static c10::Stream branch_at(const c10::Event& event);
+  static c10::Stream side_stream_after(const c10::Event& event);
 
   // Makes the current stream follow those that the user recorded on the buffer's freed gradients.
   static void follow_recorded(BucketStorage& buffer);

@@ -38,21 +38,21 @@ class TensorMover final : public GradientMover {
   // For a split table, whose gradient comes in parts and not through its accumulator.
   void note_lookup(int table, const at::Tensor& indices) { lookups_[table].add(indices); }
   static bool can_add(Parameter& table, const at::Tensor& gradient);
-  // The gradient may be uncast, and `divisor` is then as for `add_uncast`.
+  // The gradient may be narrow, and `divisor` is then as for `add_narrow`.
   void add_to_table(Parameter& table, const at::Tensor& gradient, TablePart part,
                     std::optional<int> divisor);
 
   // For a gradient that autograd has yet to cast to the parameter's wider type (see casts.h).
-  // `add_uncast` does that in place of an accumulation, and needs no tensor in between. If it is
+  // `add_narrow` does that in place of an accumulation, and needs no tensor in between. If it is
   // given a divisor, the gradient is final, and goes into its slot as it is to be sent.
-  static bool can_add_uncast(Parameter& parameter, const at::Tensor& gradient);
+  static bool can_add_narrow(Parameter& parameter, const at::Tensor& gradient);
   static void add_to_grad(Parameter& parameter, const at::Tensor& gradient);
-  void add_uncast(Parameter& parameter, const at::Tensor& gradient, std::optional<int> divisor);
+  void add_narrow(Parameter& parameter, const at::Tensor& gradient, std::optional<int> divisor);
 
   // A mover also serves a backward under `no_sync`, which has no round. These put a first gradient
   // into its slot, undivided. Later ones are then added there, and no second copy exists.
   void move_to_slot(Parameter& parameter);
-  void add_uncast_in_slot(Parameter& parameter, const at::Tensor& gradient);
+  void add_narrow_in_slot(Parameter& parameter, const at::Tensor& gradient);
   // Makes the current streams follow all that has been written to the buckets.
   void finish_writing();
 
@@ -66,7 +66,7 @@ class TensorMover final : public GradientMover {
   Bits with_gradient() override;
   Bits removed() override;
   void pack_early(int bucket) override;
-  void pack_for_launch(int bucket, const Bits& sure_to_travel, int divisor) override;
+  void pack_divided(int bucket, const Bits& sure_to_travel, int divisor) override;
   void launch(int bucket, const Plan& plan, int divisor) override;
   std::optional<std::string> summarise(Summary& summary) override;
   void do_own_share() override { transport_->do_own_share(); }
@@ -136,9 +136,9 @@ class TensorMover final : public GradientMover {
   const bool keeps_gradients_apart_;
   const bool has_joined_;  // This rank contributes zeros and receives nothing.
   Streams streams_;
-  std::vector<Entry> entries_;           // By index.
-  std::vector<at::Tensor> written_;      // The buckets on accelerators that this round has packed.
-  std::map<int, c10::Event> packed_at_;  // By bucket, from `pack_for_launch` until the launch.
+  std::vector<Entry> entries_;       // By index.
+  std::vector<at::Tensor> written_;  // The buckets on accelerators that this round has packed.
+  std::map<int, c10::Event> pack_events_;  // By bucket, from `pack_divided` until the launch.
   Bits averaged_;
   std::map<int, Lookups> lookups_;      // By index.
   bool has_written_gradients_ = false;  // On a stream that autograd does not know to follow.

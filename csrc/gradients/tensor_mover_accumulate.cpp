@@ -8,11 +8,11 @@ namespace {
 
 // A gradient that is a smaller part of a bucket than this saves too little memory to be worth a
 // kernel launch of its own.
-constexpr int kMostLaunchesPerBucket = 1024;
+constexpr int kMostKernelsPerBucket = 1024;
 
 }  // namespace
 
-bool TensorMover::can_add_uncast(Parameter& parameter, const at::Tensor& gradient) {
+bool TensorMover::can_add_narrow(Parameter& parameter, const at::Tensor& gradient) {
   const Signature& signature = parameter.signature;
   const c10::ScalarType from = gradient.scalar_type(), to = signature.dtype;
   const bool widens =
@@ -32,7 +32,7 @@ bool TensorMover::can_begin_in_slot(Parameter& parameter) const {
          can_live_in_slot(parameter, {});
 }
 
-void TensorMover::add_uncast(Parameter& parameter, const at::Tensor& gradient,
+void TensorMover::add_narrow(Parameter& parameter, const at::Tensor& gradient,
                              std::optional<int> divisor) {
   Entry& entry = entries_[parameter.index];
   if (!divisor || !transport_->abilities().takes_packed_slots || entry.sent.defined() ||
@@ -44,7 +44,7 @@ void TensorMover::add_uncast(Parameter& parameter, const at::Tensor& gradient,
   entry.packed_in = buffer.shared_from_this();
 }
 
-void TensorMover::add_uncast_in_slot(Parameter& parameter, const at::Tensor& gradient) {
+void TensorMover::add_narrow_in_slot(Parameter& parameter, const at::Tensor& gradient) {
   if (!can_begin_in_slot(parameter)) return add_to_grad(parameter, gradient);
   cast_into_slot(parameter, gradient, 1);
 }
@@ -66,7 +66,7 @@ void TensorMover::move_to_slot(Parameter& parameter) {
       BucketStorage::lender_of(gradient))
     return;
   const int64_t capacity = schedule_.policy().sizes.capacities.back();
-  if (schedule_.items()[parameter.index].bytes() < capacity / kMostLaunchesPerBucket) return;
+  if (schedule_.items()[parameter.index].bytes() < capacity / kMostKernelsPerBucket) return;
   move_to_slots(layout().bucket_of(parameter.index), {parameter.index});
 }
 

@@ -194,7 +194,7 @@ void TensorMover::move_to_slots(int bucket, const std::vector<int>& indices) {
   has_written_gradients_ = true;
 }
 
-void TensorMover::pack_for_launch(int bucket, const Bits& sure_to_travel, int divisor) {
+void TensorMover::pack_divided(int bucket, const Bits& sure_to_travel, int divisor) {
   const at::NoGradGuard no_grad;
   const std::vector<int>& indices = layout().buckets()[bucket].parameters;
   std::vector<Write> writes;
@@ -215,7 +215,7 @@ void TensorMover::pack_for_launch(int bucket, const Bits& sure_to_travel, int di
       entries_[write.index].packed_in = packing.buffer.shared_from_this();
     }
   }
-  if (!device.is_cpu()) packed_at_.emplace(bucket, Streams::record_on_current(device));
+  if (!device.is_cpu()) pack_events_.insert_or_assign(bucket, Streams::record_on_current(device));
 }
 
 void TensorMover::launch(int bucket, const Plan& plan, int divisor) {
@@ -239,12 +239,14 @@ void TensorMover::launch(int bucket, const Plan& plan, int divisor) {
   };
   // A collective follows all that is queued on the current stream, which by now may be the rest of
   // backward. If only zeros are left to write, it need follow no more than the earlier pack.
-  const auto packed_at = packed_at_.extract(bucket);
-  const bool branches =
-      packed_at && std::none_of(writes.begin(), writes.end(), has_gradient_to_pack);
-  c10::OptionalStreamGuard on_branch;
-  if (branches) on_branch.reset_stream(Streams::branch_at(packed_at.mapped()));
-  Packing packing = branches ? prepare_on_current_stream(bucket, writes) : prepare(bucket, writes);
+  const auto pack_event = pack_events_.extract(bucket);
+  const bool uses_side_stream =
+      pack_event && std::none_of(writes.begin(), writes.end(), has_gradient_to_pack);
+  c10::OptionalStreamGuard on_side_stream;
+  if (uses_side_stream)
+    on_side_stream.reset_stream(Streams::side_stream_after(pack_event.mapped()));
+  Packing packing =
+      uses_side_stream ? prepare_on_current_stream(bucket, writes) : prepare(bucket, writes);
   bring_over_packed(writes, packing.buffer);
   const auto member = [this](int index) {
     return BucketMember{registry_[index].tensor, registry_[index].signature.real_sizes};

@@ -36,9 +36,9 @@ void TensorMover::add_to_table(Parameter& table, const at::Tensor& gradient, Tab
                              (!table.grad().defined() || lookups->second.is_sum(table.grad()));
   if (table.grad().defined()) {
     table.grad().add_(gradient);
-  } else if (can_add_uncast(table, gradient)) {
+  } else if (can_add_narrow(table, gradient)) {
     table.is_fresh = true;
-    add_uncast(table, gradient, divisor);
+    add_narrow(table, gradient, divisor);
   } else {
     const bool can_keep = table.signature.is_plain(gradient) && is_unshared(gradient);
     table.grad() = can_keep ? gradient.detach() : table.signature.empty().copy_(gradient);

@@ -24,8 +24,9 @@ void Layout::append(const std::vector<int>& order, const std::vector<Item>& item
   for (size_t at = 0; at + 1 < order.size(); ++at) remainder += items[order[at]].bytes();
   const auto capacity_at = [&](size_t position) {
     const int64_t capacity = sizes.capacities[std::min(position, sizes.capacities.size() - 1)];
-    if (sizes.most_of_remainder == 1) return capacity;
-    return std::min(capacity, std::max<int64_t>(sizes.last, remainder * sizes.most_of_remainder));
+    if (sizes.most_share_of_remainder == 1) return capacity;
+    return std::min(capacity,
+                    std::max<int64_t>(sizes.last, remainder * sizes.most_share_of_remainder));
   };
 
   std::vector<Draft> drafts;

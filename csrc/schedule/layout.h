@@ -26,7 +26,7 @@ struct BucketSizes {
   int64_t last = 0;
   // Of the bytes that are still to be computed when a bucket begins, it takes at most this share,
   // and the computation of the others hides its all-reduce. So buckets shrink towards the last.
-  double most_of_remainder = 1;
+  double most_share_of_remainder = 1;
   size_t most_slots = SIZE_MAX;
   int alignment = 1;  // Of slots, in bytes.
 };

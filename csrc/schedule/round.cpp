@@ -45,7 +45,7 @@ void Round::start(Channel& channel, int divisor, HoldReason reason) {
   // A round that holds its buckets asks at the close, when it knows which gradients it has.
   if (state_ == RoundState::kHolding) return;
   plan_ = schedule_.standing_plan();
-  if (!plan_) ask_for_plan(announced_.emplace(expected | mover_.with_gradient()));
+  if (!plan_) ask_for_plan(asked_for_.emplace(expected | mover_.with_gradient()));
 }
 
 void Round::begin_accumulating(int parameter) {
@@ -80,11 +80,11 @@ void Round::mark_ready(int parameter) {
   if (state == RoundState::kWaiting || bucket < 0) return;
   if (channel_->is_running()) channel_->progress();
   if (--pending_[bucket] == 0) ++filled_buckets_;
-  if (schedule_.items()[parameter].bytes() >= schedule_.policy().least_bytes_packed_alone &&
+  if (schedule_.items()[parameter].bytes() >= schedule_.policy().least_bytes_to_pack_on_arrival &&
       divisor_if_final(parameter)) {
     Bits alone;
     alone.set(parameter);
-    mover_.pack_for_launch(bucket, alone, divisor_);
+    mover_.pack_divided(bucket, alone, divisor_);
   }
   --awaited_[parameter];
   if (state == RoundState::kLaunching) {
@@ -95,13 +95,13 @@ void Round::mark_ready(int parameter) {
 }
 
 std::optional<int> Round::divisor_if_final(int parameter) const {
-  if (state_ != RoundState::kLaunching || schedule_.layout().bucket_of(parameter) < next_bucket_ ||
-      awaited_[parameter] != 1) {
+  if (!may_pack_on_arrival_ || state_ != RoundState::kLaunching ||
+      schedule_.layout().bucket_of(parameter) < next_bucket_ || awaited_[parameter] != 1) {
     return std::nullopt;
   }
   // A plan that was asked for is not consulted, or the answer would depend on when it came.
   const bool will_travel =
-      announced_ || ((*plan_)[parameter] && plan_->takes_from(channel_->ranks.rank, parameter));
+      asked_for_ || ((*plan_)[parameter] && plan_->takes_from(channel_->ranks.rank, parameter));
   return will_travel ? std::optional(divisor_) : std::nullopt;
 }
 
@@ -127,7 +127,7 @@ void Round::launch_ready_buckets() {
 void Round::pack_ready_buckets() {
   int& bucket = next_bucket_to_pack_;
   for (; is_due(bucket) && pending_[bucket] == 0; ++bucket) {
-    mover_.pack_for_launch(bucket, *announced_, divisor_);
+    mover_.pack_divided(bucket, *asked_for_, divisor_);
   }
 }
 

@@ -25,9 +25,9 @@ class GradientMover {
   virtual Bits removed() = 0;
   // Moves a bucket's gradients into their slots without sending them, to save memory.
   virtual void pack_early(int bucket) = 0;
-  // Divides and packs those of a bucket's gradients that are sure to travel. If its launch has no
-  // others to pack, that is to follow this, and no later computation.
-  virtual void pack_for_launch(int bucket, const Bits& sure_to_travel, int divisor) = 0;
+  // Divides and packs those of a bucket's gradients that are sure to travel. If that leaves nothing
+  // for the launch to pack, its collective waits for this pack and not for any later computation.
+  virtual void pack_divided(int bucket, const Bits& sure_to_travel, int divisor) = 0;
   // Sends a bucket's planned slots. What reaches them afterwards is left over.
   virtual void launch(int bucket, const Plan& plan, int divisor) = 0;
   // Fills in the sets, and the flag for new parameters. Returns a reason to raise, if it finds one.
@@ -76,8 +76,10 @@ class Round {
   // In place of that, for the gradient of a split table's lookup, which no bucket waits for.
   void end_accumulating_rows(int table);
   void mark_ready(int parameter);
-  // For the accumulation that is running, if it was expected. Returns the divisor if nothing more
-  // is expected for the parameter and it is sure to travel, so that it may be packed at once.
+  // No hook of the user's can see a gradient, so it may be divided before its bucket is ready.
+  void allow_packing_on_arrival() { may_pack_on_arrival_ = true; }
+  // For a gradient whose `mark_ready` is still to come. Returns the divisor if that is the last one
+  // for the parameter, and the gradient is sure to travel and may be packed at once.
   std::optional<int> divisor_if_final(int parameter) const;
   // The model is about to issue a collective of its own, on a group that holds all our ranks.
   void before_collective();
@@ -121,6 +123,7 @@ class Round {
   const RoundKind kind_;
   RoundState state_ = RoundState::kWaiting;
   std::vector<int> expected_;
+  bool may_pack_on_arrival_ = false;
 
   // These are set when the round starts.
   Channel* channel_ = nullptr;
@@ -129,7 +132,7 @@ class Round {
   std::vector<int> pending_;  // By bucket, the gradients that it is waiting for.
   std::vector<int> awaited_;  // The same by parameter.
   std::optional<Bits>
-      announced_;  // What this rank has asked the plan to hold, if it asked at once.
+      asked_for_;  // What this rank has asked the plan to hold, if it asked at once.
 
   int filled_buckets_ = 0;  // Those whose last expected gradient has come.
   int next_bucket_ = 0;

@@ -19,7 +19,7 @@ struct Policy {
   CallCosts costs;
   std::optional<RowCosts> row_costs;  // Empty if embedding tables always travel whole.
   // A gradient of at least so many bytes is packed as soon as it is ready, and not with its bucket.
-  int64_t least_bytes_packed_alone = INT64_MAX;
+  int64_t least_bytes_to_pack_on_arrival = INT64_MAX;
   // The transport itself skips slots that no rank has, so there is no plan to agree on.
   bool skips_missing = false;
   // Buckets go whole, and after the first round are only ever added: comm hooks keep state by them.

@@ -23,7 +23,7 @@ Policy general_policy(const Setting& setting, int ranks) {
   capacity = policy.sizes.capacities.back();
   policy.sizes.last = std::min(kMiB, capacity);
   // On a CPU the gradient is then still in cache, and the next one can reuse its memory.
-  if (setting.is_all_on_cpu) policy.least_bytes_packed_alone = 128 << 10;
+  if (setting.is_all_on_cpu) policy.least_bytes_to_pack_on_arrival = 128 << 10;
   policy.costs.all_reduce = capacity / kCallCostsPerBucket;
   policy.costs.copying = 8 * policy.costs.all_reduce;
   // NCCL's broadcast passes through every rank in turn, so its latency grows with their number.
@@ -35,14 +35,15 @@ Policy general_policy(const Setting& setting, int ranks) {
   return policy;
 }
 
-// A call takes about 30 µs, as 8 MiB do. The link is several times faster than backward makes
-// gradients, so it need not start early, and only the last buckets can be left over after backward.
+// NCCL takes about 30 µs for a call, and as long to all-reduce 8 MiB. The link is several times
+// faster than backward makes gradients, so it need not start early, and only the last buckets can
+// be left over after backward.
 Policy nvlink_policy(int ranks) {
   constexpr int64_t kCall = 8 * kMiB;
   Policy policy;
   policy.sizes.capacities = {16 * kCall};
   policy.sizes.last = kCall;
-  policy.sizes.most_of_remainder = 0.5;
+  policy.sizes.most_share_of_remainder = 0.5;
   policy.costs.broadcast = policy.costs.all_reduce = kCall;
   policy.costs.copying = kCall;  // A copy delays backward, and a call does not.
   // The switch sums an all-reduce, which makes each of its bytes 1.3 times as fast as a
@@ -52,15 +53,15 @@ Policy nvlink_policy(int ranks) {
   return policy;
 }
 
-// A call takes about 40 µs, as half a MiB does. The link is slower than backward, so it is to start
-// early and never idle. Gradients then pile up behind it, and each bucket can be larger than the
-// last.
+// NCCL takes about 40 µs for a call, and as long for half a MiB. The link is slower than backward,
+// so it is to start early and never idle. Gradients then pile up behind it, and each bucket can be
+// larger than the last.
 Policy pcie_policy(int ranks) {
   constexpr int64_t kCall = kMiB / 2;
   Policy policy;
   policy.sizes.capacities = {4 * kMiB, 8 * kMiB, 16 * kMiB, 32 * kMiB, 64 * kMiB, 128 * kMiB};
   policy.sizes.last = 64 * kCall;
-  policy.sizes.most_of_remainder = 0.75;
+  policy.sizes.most_share_of_remainder = 0.75;
   policy.costs.broadcast = policy.costs.all_reduce = kCall;
   policy.costs.copying = 16 * kCall;
   policy.costs.broadcast_saving = 1 - 1.0 * ranks / (2 * (ranks - 1));

@@ -62,7 +62,7 @@ class Numbers final : public GradientMover {
   }
   Bits removed() override { return {}; }
   void pack_early(int) override {}
-  void pack_for_launch(int bucket, const Bits& sure_to_travel, int) override {
+  void pack_divided(int bucket, const Bits& sure_to_travel, int) override {
     EXPECT(!launched_[bucket]);
     for (int parameter : schedule_.layout().buckets()[bucket].parameters) {
       if (sure_to_travel[parameter]) pack(parameter);

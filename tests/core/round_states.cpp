@@ -29,7 +29,7 @@ class Recorder final : public GradientMover {
   Bits with_gradient() override { return {}; }
   Bits removed() override { return {}; }
   void pack_early(int bucket) override { calls += "p" + std::to_string(bucket); }
-  void pack_for_launch(int, const Bits&, int) override {}
+  void pack_divided(int, const Bits&, int) override {}
   void launch(int bucket, const Plan&, int) override { calls += "l" + std::to_string(bucket); }
   std::optional<std::string> summarise(Summary&) override { return std::nullopt; }
   void do_own_share() override {}

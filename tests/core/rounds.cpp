@@ -79,8 +79,8 @@ Schedule first_schedule(int seed, int world) {
   policy.sizes.last = 300;
   policy.sizes.alignment = 16;
   policy.costs = {15, 15, 120};
-  policy.sizes.most_of_remainder = seed % 2 ? 1 : 0.5;
-  if (seed % 6 == 0) policy.least_bytes_packed_alone = 200;
+  policy.sizes.most_share_of_remainder = seed % 2 ? 1 : 0.5;
+  if (seed % 6 == 0) policy.least_bytes_to_pack_on_arrival = 200;
   policy.skips_missing = seed % 3 == 1;
   policy.has_fixed_layout = seed % 3 == 2;
   policy.can_close_before_launching = !policy.has_fixed_layout;
@@ -92,6 +92,7 @@ std::optional<Outcome> play(const Program& program, Schedule& schedule, Numbers&
   Round round(schedule, mover, RoundKind::kBackward);
   mover.unsent = program.accumulated;
   round.expect(program.awaited);
+  round.allow_packing_on_arrival();
   round.start(channel, channel.ranks.size(), program.reason);
   for (size_t at = 0; at <= program.marks.size(); ++at) {
     for (size_t count = program.collectives_before_mark.count(at); count > 0; --count) {

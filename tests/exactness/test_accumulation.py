@@ -137,25 +137,54 @@ def test_a_cast_keeps_its_gradient_for_whoever_asks_for_it():
     run_ranks(body)
 
 
+class Calls(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, action):
+        ctx.action = action
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        ctx.action(gradient)
+        return gradient, None
+
+
+class Wide(nn.ModuleList):
+    def __init__(self):
+        super().__init__(nn.Linear(200, 200, bias=False) for _ in range(3))
+
+    def forward(self, before_last_layer):
+        return self[2](before_last_layer(self[1](self[0](torch.randn(2, 200))))).square().sum()
+
+
 def test_a_large_gradient_on_a_cpu_is_packed_before_its_bucket_is_full(monkeypatch):
     monkeypatch.setenv("FLEXREDUCE_SHM", "0")
 
-    def build():
-        return nn.Sequential(*(nn.Linear(200, 200, bias=False) for _ in range(3)))
+    def step_of(model, raw, rank, step):
+        def note_address(gradient):
+            seen.append(raw[2].weight.grad.data_ptr())
+            if step == 4:  # Nothing expects this part, which must be repaired.
+                with torch.enable_grad():
+                    raw[2](gradient).sum().backward()
+
+        seen = []
+        model(lambda x: Calls.apply(x, note_address)).backward()
+        assert step == 0 or seen == [raw[2].weight.grad.data_ptr()]
+
+    run_ranks(lambda *place: Subject(*place, Wide, bucket_cap_mb=25).check_steps(6, step_of))
+
+
+def test_a_hook_may_edit_a_gradient_whose_bucket_is_not_full(monkeypatch):
+    monkeypatch.setenv("FLEXREDUCE_SHM", "0")
 
     def step_of(model, raw, rank, step):
-        def note_address(_):
-            seen.append(raw[2].weight.grad.data_ptr())
+        def edit(_):
+            raw[2].weight.grad.data.add_(1)
 
-        def use_again(gradient):
-            with torch.enable_grad():
-                raw[2](gradient).sum().backward()
+        def with_hook(x):
+            x.register_hook(edit)
+            return x
 
-        seen, handle = [], raw[1].weight.register_hook(use_again if step == 4 else note_address)
-        model(torch.randn(2, 200)).square().sum().backward()
-        handle.remove()
-        assert step in (0, 4) or seen == [raw[2].weight.grad.data_ptr()]
+        model(with_hook).backward()
 
-    run_ranks(
-        lambda rank, world: Subject(rank, world, build, bucket_cap_mb=25).check_steps(6, step_of)
-    )
+    run_ranks(lambda *place: Subject(*place, Wide, bucket_cap_mb=25).check_steps(5, step_of))

@@ -4,6 +4,7 @@ import sys
 
 import pytest
 import torch
+from torch import nn
 
 from flexreduce import FlexDDP
 from gpu.devices import (
@@ -92,6 +93,20 @@ def test_record_stream_protects_a_gradient(allocator):
     """torch chooses its allocator when it is imported, so this needs a process of its own."""
     chosen = {"PYTORCH_CUDA_ALLOC_CONF": f"backend:{allocator}"}
     assert f"passed with {allocator}" in launch.run(sys.executable, __file__, env=chosen)
+
+
+def train_after_moving_to_the_card(rank, world):
+    """The wrapper still packs large gradients one by one, as it chose to for the CPU."""
+    with torch.device("cpu"):
+        model = FlexDDP(nn.Sequential(*(nn.Linear(200, 200, bias=False) for _ in range(3))))
+    model.cuda()
+    for _ in range(5):
+        model.zero_grad()
+        model(torch.randn(2, 200)).sum().backward()
+
+
+def test_a_model_that_was_wrapped_on_the_cpu_has_no_race():
+    on_devices(train_after_moving_to_the_card, GLOO, {"FLEXREDUCE_SHM": "0"})
 
 
 def train_without_waiting(rank, world):

@@ -16,7 +16,10 @@ _NVLINK_CAPABILITY, _SUPPORTED = 2, 0  # Of NVML's nvmlGpuP2PCapsIndex_t and nvm
 
 def _has_nvlink(own: str, others: set[str]) -> bool | None:
     """Cards go by UUID, since a rank may see only its own. None means that NVML cannot say."""
-    nvml = ctypes.CDLL("libnvidia-ml.so.1")
+    try:
+        nvml = ctypes.CDLL("libnvidia-ml.so.1")
+    except OSError:  # A container need not have it.
+        return None
     handles = {uuid: ctypes.c_void_p() for uuid in (own, *others)}
     failures = [nvml.nvmlInit_v2()]
     for uuid, handle in handles.items():

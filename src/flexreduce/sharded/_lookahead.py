@@ -40,7 +40,7 @@ class Lookahead:
         )
 
     def extra_reduce_buffers(self, unit: "Unit") -> int:
-        """They take the place of gathered units, which backward frees as it goes."""
+        """Backward frees each gathered unit that it passes, which leaves room for these."""
         return _EXTRA_REDUCE_BUFFERS if self._applies_to(unit) else 0
 
     def keep_gather_buffer(self, unit: "Unit") -> None:
