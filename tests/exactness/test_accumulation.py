@@ -169,7 +169,8 @@ def test_a_large_gradient_on_a_cpu_is_packed_before_its_bucket_is_full(monkeypat
 
         seen = []
         model(lambda x: Calls.apply(x, note_address)).backward()
-        assert step == 0 or seen == [raw[2].weight.grad.data_ptr()]
+        # After step 4 the Function is known to add to gradients, so they wait for it.
+        assert step in (0, 5) or seen == [raw[2].weight.grad.data_ptr()]
 
     run_ranks(lambda *place: Subject(*place, Wide, bucket_cap_mb=25).check_steps(6, step_of))
 
