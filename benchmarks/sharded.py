@@ -33,7 +33,7 @@ from benchmarks.measuring import WARM_UP_STEPS, interleave
 from benchmarks.rivals import Rival
 from benchmarks.workloads import WIDTH, WORKLOADS, Blocks, Step, Workload
 from flexreduce._doctor import init_process_group
-from flexreduce.sharded._gloo import AllToAllReduceScatter
+from flexreduce._torch.fsdp_gloo import AllToAllReduceScatter
 
 TIME_TARGETS = {"dense": 1.05, "drop": 0.8, "tasks": 0.4}
 TINY_UNITS = 32

@@ -15,8 +15,9 @@ from torch import nn
 
 from flexreduce import FlexDDP, fully_shard
 from flexreduce._build import load
-from flexreduce.sharded._passes import Passes
-from flexreduce.sharded._timing import Blocked, count_gradient_bytes
+from flexreduce.sharded._backward_pass import count_gradient_bytes
+from flexreduce.sharded._module import Job
+from flexreduce.sharded._runner import Blocked
 
 LAYERS = 8
 WAITS_IN_A_ROUND = 4  # For the buffers, the plan, the close and one collective of the user's.
@@ -67,8 +68,8 @@ def measure(width: int, is_sharded: bool) -> None:
             Blocked, "__enter__", autospec=True, side_effect=Blocked.__enter__
         ) as spy:
             step()
-        (passes,), waits = Passes.all(), spy.call_count
-        roots, reduced = [model._get_fsdp_state()], passes.server.runner.reduced
+        (models,), waits = Job.working_models(), spy.call_count
+        roots, reduced = [fully_shard.state(model).owner.model], models.negotiator.runner.reduced
         counting_bytes = microseconds(lambda: count_gradient_bytes(roots, reduced), 200)
     cost = microseconds(calls_of_a_step(waits), 200) + counting_bytes
     print_row(f"{'fully_shard' if is_sharded else 'FlexDDP'}, width {width}", step_time, cost)

@@ -5,9 +5,9 @@
 #include "coordinator/turns.h"
 #include "coordinator/unaveraged.h"
 #include "kernels/pack.h"
-#include "python/channel_client.h"
 #include "python/fingerprint.h"
 #include "python/python_callbacks.h"
+#include "python/python_sharded.h"
 #include "python/run_backward.h"
 #include "python/timed_wait.h"
 
@@ -176,28 +176,6 @@ void bind_timer(py::module_& module) {
       .def_static("is_blocked", &StepTimer::is_blocked);
 }
 
-// `listen` returns the ChannelClient that is to wait for the collective, or None.
-void listen_to_collectives(py::object listen) {
-  set_collective_listener([listen](const GroupPtr& group, const std::string& name) {
-    const py::gil_scoped_acquire gil;
-    const auto client = listen(group, name).cast<std::shared_ptr<ChannelClient>>();
-    return client ? CollectiveWaiter([client](c10d::Work& work) { client->wait_for(work); })
-                  : nullptr;
-  });
-}
-
-void bind_channel_client(py::module_& module) {
-  py::class_<ChannelClient, std::shared_ptr<ChannelClient>>(module, "ChannelClient")
-      .def(py::init<std::shared_ptr<Connection>, GroupPtr, c10::Device, py::object>())
-      .def("begin_tracking", &ChannelClient::begin_tracking)
-      .def("end_tracking", &ChannelClient::end_tracking, WithoutGil())
-      .def("check_not_aborted", &ChannelClient::check_not_aborted, WithoutGil())
-      .def("exchange_lines", &ChannelClient::exchange_lines, WithoutGil())
-      .def("give_up", &ChannelClient::give_up, WithoutGil());
-  module.def("listen_on_this_thread", &listen_on_this_thread);
-  module.def("listen_to_collectives", &listen_to_collectives);
-}
-
 void bind_join(py::module_& module) {
   py::class_<JoinRules>(module, "JoinRules")
       .def(py::init<bool, bool>(), py::arg("divides_by_active_ranks"),
@@ -277,7 +255,7 @@ void bind_wrapper(py::module_& module) {
 PYBIND11_MODULE(_C, module) {
   using namespace flexreduce;
   bind_connection(module);
-  bind_channel_client(module);
+  bind_sharded(module);
   bind_timer(module);
   bind_join(module);
   bind_wrapper(module);

@@ -152,7 +152,15 @@ void Backward::start_first_group(Urgency urgency) {
   const std::vector<Wrappers> groups = rounds_by_group();
   if (groups.empty()) return;
   const std::lock_guard lock(groups.front().front()->connection->mutex);
-  if (urgency == Urgency::kMustFinish && !has_put_off_turn(groups.front())) return;
+  if (urgency == Urgency::kMustFinish && !must_start_before_collective(groups.front())) return;
+  if (!may_start_early_) {
+    const GroupPtr& group = groups.front().front()->reducer.group().process_group();
+    may_start_early_ = !sharded || sharded->agree_to_overlap(group);
+  }
+  if (!*may_start_early_) {
+    for (const auto& wrapper : groups.front()) wrapper->hold_round_for_sharded_model();
+    return;
+  }
   try {
     start_first_round(groups.front(), urgency);
   } catch (const Fault&) {
@@ -164,6 +172,20 @@ void Backward::start_first_group(Urgency urgency) {
     }
     throw;
   }
+}
+
+// Peers whose round has started launch buckets before the model's next collective, so this rank
+// must too, although it has put off its turn, or has opened its round only in an inner backward.
+bool Backward::must_start_before_collective(const Wrappers& group) const {
+  const auto is_waiting = [](const auto& wrapper) {
+    return wrapper->reducer.round()->state() == RoundState::kWaiting;
+  };
+  if (!std::all_of(group.begin(), group.end(), is_waiting)) return false;
+  Wrapper& first = *group.front();
+  if (first.connection->is_connected() && first.connection->channel().is_running()) return true;
+  // With a sharded model in the process, peers have already heard that this rank holds its buckets.
+  return !may_start_early_ && !sharded && communications_.empty() &&
+         first.reducer.schedule().reason_to_hold() == HoldReason::kNone;
 }
 
 Backward::Participant& Backward::participant(const std::shared_ptr<Wrapper>& wrapper) {
@@ -188,7 +210,7 @@ void Backward::open_round_if_involved(const std::shared_ptr<Wrapper>& wrapper,
   });
   Opening opening = Opening::kInOutermostTask;
   if (!is_outermost_task) {
-    const bool is_alone = communications_.empty() && is_only_possible_round(*wrapper);
+    const bool is_alone = !sharded && communications_.empty() && is_only_possible_round(*wrapper);
     opening = is_alone ? Opening::kInInnerTaskAlone : Opening::kInInnerTask;
   }
   wrapper->open_round_in_backward(*involvement.round, opening);
@@ -210,10 +232,19 @@ void Backward::on_hook(const std::shared_ptr<Wrapper>& wrapper, const Forward* o
   if (call && call->calling_node) wrapper->note_reentry(*call->calling_node);
 }
 
+void Backward::on_sharded_hook() {
+  const std::lock_guard lock(mutex_);
+  if (watch_current_task()) open_rounds_in_graph(nullptr, nullptr);
+}
+
+bool Backward::may_have_started_rounds() {
+  const std::lock_guard lock(mutex_);
+  return may_start_early_.value_or(false);
+}
+
 void Backward::before_communication(const Communication& communication) {
   const std::lock_guard lock(mutex_);
   if (watch_current_task()) open_rounds_in_graph(nullptr, nullptr);
-  // Peers that have their turn launch buckets before this collective, so this rank must too.
   if (communication.group->getSize() > 1 && !communication.is_point_to_point) {
     start_first_group(Urgency::kMustFinish);
   }
@@ -301,20 +332,28 @@ std::exception_ptr Backward::open_auxiliary_rounds() {
 
 void Backward::end(bool has_failed) {
   const std::lock_guard lock(mutex_);
+  std::exception_ptr sharded_error;
+  try {
+    if (sharded) sharded->close(has_failed);
+  } catch (...) {
+    sharded_error = std::current_exception();
+  }
   const std::exception_ptr refusal = open_auxiliary_rounds();
   const std::vector<Wrappers> groups = rounds_by_group();
   const std::vector<Participant> participants = std::exchange(participants_, {});
   watched_tasks_.clear();
   communications_.clear();
+  may_start_early_.reset();
   for (const Participant& each : participants) {
     if (each.part == Participant::kRound) each.wrapper->end_round();
   }
-  const std::exception_ptr error = close_groups(groups, has_failed || refusal);
+  const std::exception_ptr error = close_groups(groups, has_failed || sharded_error || refusal);
   std::vector<std::vector<int>> local_ids;
   for (const Participant& each : participants) {
     const std::lock_guard connection_lock(each.wrapper->connection->mutex);
     local_ids.push_back(each.wrapper->end_backward(each.part == Participant::kRound));
   }
+  if (sharded_error) std::rethrow_exception(sharded_error);
   if (has_failed) return;  // The backward's own exception is on its way to the user.
   if (refusal || error) std::rethrow_exception(refusal ? refusal : error);
   for (size_t at = 0; at < participants.size(); ++at) {

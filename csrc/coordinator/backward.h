@@ -3,11 +3,13 @@
 // At the first thing in that task that concerns any wrapper (a hook, a collective of the model's
 // own, or a call of backward) it opens the round of every wrapper in the graph. A wrapper that only
 // an inner backward reaches opens then. It tells the open rounds of the model's collectives, and in
-// the end closes or fails them all, in an order that the ranks share.
+// the end closes or fails the sharded models' pass and then the rounds, in an order that the ranks
+// share.
 #pragma once
 
 #include <condition_variable>
 
+#include "coordinator/sharded.h"
 #include "coordinator/turns.h"
 
 namespace flexreduce {
@@ -27,6 +29,9 @@ class Backward : public std::enable_shared_from_this<Backward> {
    public:
     Call();
 
+    bool is_outermost() const { return is_outermost_; }
+    Backward& backward() { return *backward_; }
+
     // The outermost call ends the rounds that are still open, before its caller goes on.
     void returned();
     // The same, if the engine raised. Returns the error that caused that, if it was one of ours.
@@ -43,11 +48,18 @@ class Backward : public std::enable_shared_from_this<Backward> {
 
   // One of the wrapper's hooks is running: on an output of this forward, or else on a parameter.
   void on_hook(const std::shared_ptr<Wrapper>& wrapper, const Forward* output_of);
+  // A hook of a sharded module is running.
+  void on_sharded_hook();
+  bool may_have_started_rounds();
   void before_communication(const Communication& communication);
   // Blocks until the model's collective has completed, and meanwhile notices lost and failed ranks.
   void wait_for(c10d::Work& work);
   // The engine turns a Fault into a plain RuntimeError, so the call gets it from here.
   void note_error(const std::exception_ptr& error);
+
+  // Null if the process has no sharded model. It is set before the engine starts, and never again,
+  // so it needs no lock.
+  std::shared_ptr<ShardedBackward> sharded;
 
  private:
   class TaskEnd;
@@ -62,6 +74,7 @@ class Backward : public std::enable_shared_from_this<Backward> {
   bool watch_current_task();
   void open_rounds_in_graph(const Wrapper* reached, const Forward* output_of);
   void start_first_group(Urgency urgency);
+  bool must_start_before_collective(const Wrappers& group) const;
   Participant& participant(const std::shared_ptr<Wrapper>& wrapper);
   void open_round_if_involved(const std::shared_ptr<Wrapper>& wrapper,
                               const Involvement& involvement, bool is_outermost_task);
@@ -78,6 +91,8 @@ class Backward : public std::enable_shared_from_this<Backward> {
   std::vector<Participant> participants_;
   std::vector<Communication> communications_;
   std::optional<Fault> fault_;
+  // Whether the rounds may start before the close. It is unset until that has been decided.
+  std::optional<bool> may_start_early_;
 };
 
 }  // namespace flexreduce

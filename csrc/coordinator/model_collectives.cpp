@@ -9,10 +9,6 @@
 namespace flexreduce {
 namespace {
 
-// It is never destroyed, since it holds a Python object.
-std::atomic<const CollectiveListener*> listener = nullptr;
-thread_local bool is_listened_to = false;
-
 const c10::IValue* find_argument(const c10::OperatorHandle& op, const torch::jit::Stack& stack,
                                  const char* name) {
   const std::optional<int> position = op.schema().argumentIndexWithName(name);
@@ -67,9 +63,10 @@ void around_collective(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
   const bool is_point_to_point = name == "c10d::send" || name.rfind("c10d::recv", 0) == 0;
   const bool is_part_of_step = is_in_backward || StepTimer::is_training_thread();
 
-  const CollectiveListener* const listen = listener;
-  const CollectiveWaiter waiter =
-      listen && (is_in_backward || is_listened_to) ? (*listen)(group, name) : nullptr;
+  ShardedModels* const sharded = ShardedModels::instance;
+  const bool concerns_sharded = sharded && (is_in_backward || ShardedModels::run_on_this_thread);
+  const ShardedModels::Waiter waiter =
+      concerns_sharded ? sharded->before_collective(group, name) : nullptr;
   // Returns the work that the caller is about to wait for, if there is any.
   const auto issue = [&] {
     if (is_part_of_step && !is_point_to_point) advance_positions(*group);
@@ -88,6 +85,12 @@ void around_collective(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
   }
 
   const std::shared_ptr<Backward> backward = Backward::current();
+  // A rank may also serve its shards outside any backward, so the ranks could not count these
+  // alike.
+  if (waiter && !backward->may_have_started_rounds()) {
+    issue();
+    return;
+  }
   try {
     backward->before_communication({group, is_point_to_point});
     // The caller would not notice that a peer's backward has raised.
@@ -99,12 +102,6 @@ void around_collective(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
 }
 
 }  // namespace
-
-void set_collective_listener(CollectiveListener given) {
-  listener = new CollectiveListener(std::move(given));
-}
-
-void listen_on_this_thread() { is_listened_to = true; }
 
 // Every call passes through BackendSelect, and torch registers nothing there for these operators.
 void watch_model_collectives() {

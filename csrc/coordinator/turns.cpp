@@ -2,12 +2,10 @@
 
 #include <c10/util/ScopeExit.h>
 
+#include "coordinator/sharded.h"
+
 namespace flexreduce {
 namespace {
-
-// A peer may be waiting, before its own backward, for something that this rank's backward sends.
-// So a rank that gets no answer goes on with its buckets held, and finishes the turn later.
-constexpr double kSecondsToWaitAtOpen = 2;
 
 struct Turn {
   TurnDecision decision;
@@ -19,6 +17,13 @@ bool is_connected(const std::shared_ptr<Wrapper>& wrapper) { return wrapper->red
 bool needs_turn(const Wrapper& wrapper) {
   return wrapper.connection->has_several_wrappers || wrapper.join_rules() ||
          wrapper.are_buffers_due();
+}
+
+// Every rank calls this before the same steps. See [Note: Sharded models go first].
+void serve_shards_until_all_have_come(const Wrapper& wrapper) {
+  if (ShardedModels* const sharded = ShardedModels::instance) {
+    sharded->before_wrapper_waits(wrapper.reducer.group().process_group());
+  }
 }
 
 std::shared_ptr<Wrapper> with_number(const Wrappers& wrappers, int number) {
@@ -56,6 +61,9 @@ int source_of_buffers(const Wrapper& wrapper, const Bits& joined_ranks) {
 // If an earlier request is still unanswered, it finishes that turn instead.
 Turn take_turn(const Wrappers& own, const TurnRequest& request) {
   Wrapper& first = *own.front();
+  if (!first.connection->is_connected() || !first.connection->channel().is_running()) {
+    serve_shards_until_all_have_come(first);
+  }
   Turn turn;
   first.reducer.communicate([&] {
     if (!first.connection->is_connected()) first.callbacks->connect_group();
@@ -141,6 +149,7 @@ std::shared_ptr<Wrapper> start_next_round(const Wrappers& open,
   for (;;) {  // A turn that broadcasts the buffers may be the last that is needed.
     for (const auto& wrapper : open) {
       if (!is_connected(wrapper) || needs_turn(*wrapper)) continue;
+      serve_shards_until_all_have_come(*wrapper);
       wrapper->start_round_at_close({});
       return wrapper;
     }
@@ -158,10 +167,11 @@ std::shared_ptr<Wrapper> start_next_round(const Wrappers& open,
 
 // Returns whether all ranks have answered in time.
 bool ask_with_patience(Wrapper& wrapper, const TurnRequest& request) {
+  serve_shards_until_all_have_come(wrapper);
   bool is_answered = false;
   wrapper.reducer.communicate([&] {
     wrapper.connection->channel().start(Topic::kTurn, request.encode());
-    is_answered = wrapper.connection->channel().wait_for(kSecondsToWaitAtOpen);
+    is_answered = wrapper.connection->channel().wait_for(kSecondsToWaitInBackward);
   });
   return is_answered;
 }
@@ -189,15 +199,6 @@ void start_first_round(const Wrappers& open, Urgency urgency) {
 bool is_only_possible_round(const Wrapper& wrapper) {
   return wrapper.reducer.number() > 0 && !needs_turn(wrapper) &&
          wrapper.all_on_group().size() == Wrapper::all().size();
-}
-
-bool has_put_off_turn(const Wrappers& open) {
-  const auto is_waiting = [](const auto& wrapper) {
-    return wrapper->reducer.round()->state() == RoundState::kWaiting;
-  };
-  Connection& connection = *open.front()->connection;
-  return connection.is_connected() && connection.channel().is_running() &&
-         std::all_of(open.begin(), open.end(), is_waiting);
 }
 
 void close_rounds(Wrappers open, const std::optional<Fault>& failure) {

@@ -18,7 +18,6 @@ enum class Urgency { kMayPutOff, kMustFinish };
 void start_first_round(const Wrappers& open, Urgency urgency);
 // Whether no rank can have another step of any wrapper before this one's round.
 bool is_only_possible_round(const Wrapper& wrapper);
-bool has_put_off_turn(const Wrappers& open);
 // Closes these rounds, beginning with one that has started. An error in one is raised on every
 // rank, and then the caller must discard the rest.
 void close_rounds(Wrappers open, const std::optional<Fault>& failure);

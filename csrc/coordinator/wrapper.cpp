@@ -233,7 +233,9 @@ void Wrapper::open_auxiliary_round() {
 void Wrapper::start_round_at_open(const TurnRequest& merged) { start_round(merged, hold_reason_); }
 
 void Wrapper::start_round_at_close(const TurnRequest& merged) {
-  start_round(merged, allows_launching(hold_reason_) ? HoldReason::kOtherWrapper : hold_reason_);
+  const bool could_have_started =
+      hold_reason_ == HoldReason::kNone || hold_reason_ == HoldReason::kNewFunction;
+  start_round(merged, could_have_started ? HoldReason::kOtherWrapper : hold_reason_);
 }
 
 void Wrapper::start_round(const TurnRequest& merged, HoldReason reason) {

@@ -93,6 +93,7 @@ class Wrapper final : public Observer {
   // turn that chose the round, or is empty if it needed none.
   void start_round_at_open(const TurnRequest& merged);
   void start_round_at_close(const TurnRequest& merged);
+  void hold_round_for_sharded_model() { hold_reason_ = HoldReason::kShardedModel; }
   void close_round(const std::optional<Fault>& failure);
   // Does what has to wait until all rounds of the backward have ended, since it may raise.
   void after_round();

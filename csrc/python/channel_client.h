@@ -1,6 +1,7 @@
 // Lets Python code that has no reducer use a connection. Sharded training does.
 #pragma once
 
+#include <ATen/record_function.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
@@ -36,6 +37,7 @@ class ChannelClient final : public Connection::Client {
   }
 
   Bytes exchange_lines(const Bytes& mine) {
+    RECORD_USER_SCOPE("flexreduce::ask_peers");
     Bytes merged;
     run([&] { merged = connection_->channel().exchange(Topic::kLines, mine); });
     return merged;

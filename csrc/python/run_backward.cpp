@@ -7,6 +7,7 @@
 #include "coordinator/backward.h"
 #include "coordinator/unaveraged.h"
 #include "host/interrupt.h"
+#include "python/python_sharded.h"
 
 namespace flexreduce {
 namespace {
@@ -51,6 +52,17 @@ class TimedBackward {
   }
 };
 
+// Lets the sharded models read the graph of a call before the engine runs it.
+void show_to_sharded_models(Backward::Call& call, const py::args& arguments,
+                            const py::kwargs& keywords) {
+  auto* const models = static_cast<PythonShardedModels*>(ShardedModels::instance.load());
+  std::shared_ptr<ShardedBackward>& sharded = call.backward().sharded;
+  if (models && call.is_outermost()) {
+    sharded = std::make_shared<PythonShardedBackward>(models->object.attr("new_backward")());
+  }
+  if (sharded) PythonShardedBackward::object_of(sharded).attr("begin_call")(*arguments, **keywords);
+}
+
 py::object call_engine(const py::object& run_backward, const py::args& arguments,
                        const py::kwargs& keywords) {
   std::optional<Backward::Call> call;
@@ -70,6 +82,7 @@ py::object call_engine(const py::object& run_backward, const py::args& arguments
   });
   py::object result;
   try {
+    show_to_sharded_models(*call, arguments, keywords);
     result = run_backward(*arguments, **keywords);
   } catch (const py::error_already_set& error) {
     const std::optional<Fault> fault = without_gil([&] { return call->raised(); });

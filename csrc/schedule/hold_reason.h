@@ -12,6 +12,7 @@ enum class HoldReason {
   kNoHostChannel,
   kPythonGroup,
   kOtherWrapper,
+  kShardedModel,
   // One rank may have these alone.
   kNewFunction,
   kInnerBackward,
@@ -22,7 +23,8 @@ enum class HoldReason {
 // Whether a round may start with this reason before the close, and then launch a bucket that is
 // due.
 constexpr bool allows_launching(HoldReason reason) {
-  return reason == HoldReason::kNone || reason == HoldReason::kNewFunction;
+  return reason == HoldReason::kNone || reason == HoldReason::kNewFunction ||
+         reason == HoldReason::kInnerBackward;
 }
 
 // As `Stats.overlap_off` shows it: the reason, and in brackets what the user can do about it.
@@ -47,6 +49,8 @@ constexpr const char* describe(HoldReason reason) {
              "static_graph=True to overlap anyway, if all ranks run the same graph)";
     case HoldReason::kOtherWrapper:
       return "another wrapper in the same backward went first (wrap both modules in one FlexDDP)";
+    case HoldReason::kShardedModel:
+      return "a sharded model in the same backward went first (shard both models)";
     case HoldReason::kNewFunction:
       return "a custom autograd Function ran for the first time (do nothing: this ends with that "
              "round)";

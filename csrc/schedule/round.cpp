@@ -112,11 +112,19 @@ bool Round::should_launch_now() {
   if (plan_ || !is_next_bucket_due() || pending_[next_bucket_] > 0) return true;
   // After the last gradient, nothing would launch the buckets before the close.
   if (std::all_of(pending_.begin(), pending_.end(), [](int count) { return count == 0; })) {
-    return true;
+    return wait_briefly_for_plan();
   }
   // Equal graphs may communicate in ways that cannot be seen. That is safe if all ranks launch at
   // the same points, so there no launch depends on timing.
-  return schedule_.have_graphs_differed() ? channel_->has_result() : filled_buckets_ > 1;
+  if (schedule_.have_graphs_differed()) return channel_->has_result();
+  return filled_buckets_ > 1 && wait_briefly_for_plan();
+}
+
+// Returns whether the plan has come. A round waits in vain only once.
+bool Round::wait_briefly_for_plan() {
+  // Under a static graph all ranks must launch at the same points, however late one of them is.
+  if (plan_ || schedule_.has_static_graph()) return true;
+  return channel_->wait_for(std::exchange(seconds_to_wait_for_plan_, 0));
 }
 
 void Round::launch_ready_buckets() {
@@ -169,8 +177,11 @@ void Round::before_other_communication() {
   const bool is_harmless = !schedule_.policy().uses_process_group || schedule_.has_static_graph();
   const RoundState state =
       handle(is_harmless ? RoundEvent::kCollective : RoundEvent::kOtherCommunication);
-  if (state == RoundState::kLaunching || state == RoundState::kPaused) agreed_plan();
-  if (state == RoundState::kLaunching) launch_ready_buckets();  // They may have lacked the plan.
+  // The call may block this thread, and peers may need its part of the plan.
+  if (state != RoundState::kWaiting && state != RoundState::kHolding && wait_briefly_for_plan()) {
+    agreed_plan();
+    if (state == RoundState::kLaunching) launch_ready_buckets();  // They may have lacked the plan.
+  }
   if (state != state_) hold_reason_ = HoldReason::kOtherCommunication;
   ++other_communications_;
 }

@@ -13,6 +13,10 @@
 
 namespace flexreduce {
 
+// A peer may be waiting, before its own backward, for something that this rank's backward sends. So
+// a backward that has waited this long for its turn or its plan goes on, and gets it later.
+constexpr double kSecondsToWaitInBackward = 2;
+
 // Does to the gradients what a round decides. `TensorMover` implements it with tensors, and the C++
 // tests with integers.
 class GradientMover {
@@ -108,6 +112,7 @@ class Round {
   void note_ready_at(int parameter);
   void note_overlap(int parameter);
   void ask_for_plan(const Bits& wanted);
+  bool wait_briefly_for_plan();
   const Plan& agreed_plan();
 
   Summary begin_summary(uint16_t flags, bool has_failed) const;
@@ -139,6 +144,7 @@ class Round {
   int next_bucket_to_pack_ = 0;  // While the plan is awaited.
   int overlapped_buckets_ = 0;   // Those that had launched when the latest gradient was computed.
   std::optional<Plan> plan_;
+  double seconds_to_wait_for_plan_ = kSecondsToWaitInBackward;
   std::vector<int> arrivals_;
   Bits with_rows_;  // The tables to which a lookup has given a gradient.
   uint32_t collectives_ = 0;

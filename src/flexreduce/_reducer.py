@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from flexreduce import _abort_watch, _engine, _power_sgd, _report, _stall_watch
+from flexreduce import _abort_watch, _power_sgd, _report, _stall_watch
 from flexreduce._buffers import ModuleBuffers
 from flexreduce._build import load
 from flexreduce._callbacks import Callbacks
@@ -23,6 +23,7 @@ from flexreduce._outputs import differentiable_tensors
 from flexreduce._parameters import ParameterScan
 from flexreduce._replicas import Descriptions, check_same_copy, check_same_model
 from flexreduce._roll_call import RollCall
+from flexreduce._torch import engine
 from flexreduce._unaveraged import UnaveragedWatch
 from flexreduce.diagnosis import Diagnosis
 from flexreduce.errors import SyncError
@@ -55,7 +56,7 @@ class Reducer:
         self._module, self._ignored, self._group, self._home = module, ignored, group, home
         self._options = options = options.with_defaults()
         assert options.stall_seconds is not None
-        _engine.install()
+        engine.install()
         self._connection = connection = connection_of(group)
         self.rank = connection.ranks[group.rank()]  # In the whole job.
         self.scan = self.scan_module()  # What the latest forward used.
@@ -164,7 +165,7 @@ class Reducer:
             # A checkpoint may be repeating a `functional_call`, while the round needs its hooks.
             if not is_in_backward():
                 self._follow_parameters()
-        self.core.prepare_for_backward(_engine.is_capturing(self._home))
+        self.core.prepare_for_backward(engine.is_capturing(self._home))
 
     def confirm_parameters(self) -> None:
         if self.scan.has_doubtful_tensors:  # Those that are still there now are the module's own.
@@ -177,7 +178,7 @@ class Reducer:
         return not self._confirmed_scan.has_trainable() and self._confirmed_scan.is_current()
 
     def begin_forward(self) -> None:
-        self.core.begin_forward(_engine.is_capturing(self._home))
+        self.core.begin_forward(engine.is_capturing(self._home))
 
     def end_forward(self, output: Any, is_sync_enabled: bool) -> bool:
         """Returns whether the forward is to have a round."""

@@ -15,7 +15,7 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from flexreduce import fully_shard
-from flexreduce.sharded._support import reason_to_refuse
+from flexreduce._torch.fsdp_names import reason_to_refuse
 from support.cases import mse
 from support.ranks import run_ranks
 

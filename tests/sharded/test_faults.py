@@ -8,7 +8,6 @@ from functools import partial
 import pytest
 import torch
 import torch.distributed as dist
-from torch import nn
 from torch.distributed import fsdp
 from torch.distributed.device_mesh import init_device_mesh
 
@@ -200,9 +199,3 @@ def test_root_of_torchs_own_is_refused():
             model(batch())
 
     run_ranks(body, deadline=30)
-
-
-def test_torch_without_a_needed_method_is_refused(monkeypatch):
-    monkeypatch.delattr(fsdp._fully_shard._fsdp_state.FSDPState, "_root_pre_forward")
-    with pytest.raises(RuntimeError, match=r"has no FSDPState\._root_pre_forward"):
-        fully_shard(nn.Linear(2, 2))

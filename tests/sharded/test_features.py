@@ -13,9 +13,9 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
 from flexreduce import FlexDDP, fully_shard
+from flexreduce._torch.fsdp_unit import Unit
 from flexreduce.sharded._channel import MeshChannel
 from flexreduce.sharded._runner import Runner
-from flexreduce.sharded._unit import Unit
 from sharded import oracle
 from sharded.models import Branches, Layer, Stack
 from sharded.oracle import in_ranks

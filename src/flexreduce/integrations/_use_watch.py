@@ -8,9 +8,9 @@ import torch.distributed as dist
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from flexreduce import _engine
 from flexreduce._build import load
 from flexreduce._cluster import launched_size
+from flexreduce._torch import engine
 
 _ADVICE = (
     "flexreduce.patch() wrapped nothing: no DistributedDataParallel was built inside the block, "
@@ -23,7 +23,7 @@ _ADVICE = (
 
 
 def _count_rounds() -> int:
-    return int(load().StepTimer.steps_ended()) if _engine.is_installed() else 0
+    return int(load().StepTimer.steps_ended()) if engine.is_installed() else 0
 
 
 class UseWatch:
@@ -34,7 +34,7 @@ class UseWatch:
     """
 
     def __init__(self) -> None:
-        self._is_excused = _engine.is_installed()
+        self._is_excused = engine.is_installed()
         self._rounds_before = _count_rounds()
         self._step_hook = register_optimizer_step_pre_hook(self._note_optimizer_step)
         self._forward_hook = None

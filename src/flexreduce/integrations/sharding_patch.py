@@ -56,7 +56,7 @@ class ShardingPatch:
         original(*args, **kwargs)
 
     def _take_over(self, original: Any, *args: Any, **kwargs: Any) -> None:
-        from flexreduce.sharded._support import reason_to_refuse
+        from flexreduce._torch.fsdp_names import reason_to_refuse
 
         original(*args, **kwargs)
         if reason := reason_to_refuse():
@@ -64,7 +64,7 @@ class ShardingPatch:
             _warn_once(f"{reason}. Until then, this model trains on torch's own FSDP2.")
             self._on_shard(False)
             return
-        from flexreduce.sharded._state import take_over
+        from flexreduce.sharded._process import take_over
 
         state, _, _, mesh_info = args[:4]
         take_over(state, mesh_info.mesh)

@@ -6,7 +6,7 @@ from torch import nn
 from torch.distributed import fsdp
 from torch.distributed.device_mesh import DeviceMesh
 
-from flexreduce.sharded._support import reason_to_refuse
+from flexreduce._torch.fsdp_names import reason_to_refuse
 
 __all__ = ["fully_shard"]
 
@@ -24,14 +24,15 @@ def fully_shard(
     """
     if reason := reason_to_refuse():
         raise RuntimeError(reason)
-    from torch.distributed.fsdp._fully_shard._fsdp_init import _init_default_mesh
+    # These import parts of FSDP2 that an older torch lacks.
+    from flexreduce._torch.fsdp_state import default_mesh
+    from flexreduce.sharded._process import install, take_over
 
-    from flexreduce.sharded._state import take_over
-
-    mesh = mesh or _init_default_mesh()
+    install()
+    mesh = mesh or default_mesh()
     sharded = fsdp.fully_shard(module, mesh=mesh, **options)
-    first: Any = module if isinstance(module, nn.Module) else module[0]
-    take_over(first._get_fsdp_state(), mesh)
+    first = module if isinstance(module, nn.Module) else module[0]
+    take_over(vars(fully_shard)["state"](first), mesh)
     return sharded
 
 

@@ -2,17 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, NoReturn, cast
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from flexreduce import _abort_watch, _engine
+from flexreduce import _abort_watch
 from flexreduce._build import load
 from flexreduce._connect import Connection
 from flexreduce._options import Options
 from flexreduce._roll_call import RollCall, group_timeout
+from flexreduce._torch.engine import is_capturing, is_destroyed
 from flexreduce.errors import RankLostError
 
 if TYPE_CHECKING:
@@ -60,8 +61,11 @@ class MeshChannel:
         self.breakdown: str | None = None
         groups = mesh.get_all_groups()
         if mesh.ndim > 1 and mesh.size() == dist.get_world_size():
-            groups = [dist.distributed_c10d._get_default_group()]
-        self._clients = {group: self._connect(group, home) for group in groups}
+            groups = [cast(dist.ProcessGroup, dist.group.WORLD)]
+        self._groups = groups
+        # torch's fake backend lets one process pose as a whole job, so it has no peers to ask.
+        real = [group for group in groups if dist.get_backend(group) != "fake"]
+        self._clients = {group: self._connect(group, home) for group in real}
         self._is_tracking = False
 
     def _connect(self, group: dist.ProcessGroup, home: torch.device) -> "ChannelClient":
@@ -77,15 +81,15 @@ class MeshChannel:
 
     @property
     def has_destroyed_group(self) -> bool:
-        return any(group not in dist.distributed_c10d._world.pg_map for group in self._clients)
+        return any(map(is_destroyed, self._groups))
 
-    def client_for(self, group: dist.ProcessGroup) -> "ChannelClient":
+    def client_for(self, group: dist.ProcessGroup) -> "ChannelClient | None":
         """The client that can best tell which rank a collective on this group is waiting for."""
-        return self._clients.get(group) or next(iter(self._clients.values()))
+        return self._clients.get(group) or next(iter(self._clients.values()), None)
 
     def begin_tracking(self) -> None:
         """From now on a lost rank makes another thread abort the collectives on the device."""
-        if not self._is_tracking and self.breakdown is None and not _engine.is_capturing(self.home):
+        if not self._is_tracking and self.breakdown is None and not is_capturing(self.home):
             self._is_tracking = True
             for client in self._clients.values():
                 client.begin_tracking(self.waiting.round)

@@ -8,10 +8,9 @@ Only units that stay gathered after forward get them. A user who reshards wants 
 """
 
 from collections import deque
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from flexreduce.sharded._unit import Unit
+from flexreduce._torch.fsdp_unit import Unit
 
 # More than these gained nothing in benchmarks/step_time.py.
 _EXTRA_GATHER_BUFFERS = 4
@@ -31,7 +30,7 @@ class Lookahead:
     def end_step(self) -> None:
         self._steps_left = max(self._steps_left - 1, 0)
 
-    def _applies_to(self, unit: "Unit") -> bool:
+    def _applies_to(self, unit: Unit) -> bool:
         # On a CPU each collective has ended before the next one begins.
         return (
             self._steps_left > 0
@@ -39,11 +38,11 @@ class Lookahead:
             and unit.device.type != "cpu"
         )
 
-    def extra_reduce_buffers(self, unit: "Unit") -> int:
+    def extra_reduce_buffers(self, unit: Unit) -> int:
         """Backward frees each gathered unit that it passes, which leaves room for these."""
         return _EXTRA_REDUCE_BUFFERS if self._applies_to(unit) else 0
 
-    def keep_gather_buffer(self, unit: "Unit") -> None:
+    def keep_gather_buffer(self, unit: Unit) -> None:
         """Takes the last gather's buffer from FSDP2, which is about to wait for it and free it."""
         context = unit.comm_ctx
         if self._applies_to(unit) and context.all_gather_state:

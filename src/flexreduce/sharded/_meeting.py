@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from flexreduce.sharded._requests import Need, Phase, Request, furthest_behind
 
+WRAPPER_STEP = "a step of a FlexDDP"  # The subject of a request, in place of a collective.
 _MOST_NAMED = 4
 _PLACES = {
     Phase.OUTSIDE: "outside the model",
@@ -34,14 +35,13 @@ class Whereabouts(NamedTuple):
         return Whereabouts(rank, Request.decode(request), *group)
 
     @property
-    def collective(self) -> tuple[bool, str, int]:
-        """Equal on the ranks that are about to issue the same collective."""
-        return self.request.phase is Phase.OUTSIDE, self.request.subject, self.group_digest
+    def collectives(self) -> list[tuple[str, int]]:
+        return [(label, self.group_digest) for label in self.request.labels]
 
     def describe(self) -> str:
         request, place = self.request, _PLACES[self.request.phase]
         if request.need is Need.COLLECTIVE and request.phase is Phase.OUTSIDE:
-            return f"at a collective {place}"
+            return f"at {request.subject or 'a collective'} {place}"
         if request.need is Need.COLLECTIVE:
             return f"at {request.subject}, during {place}"
         if request.need is Need.END:
@@ -51,9 +51,12 @@ class Whereabouts(NamedTuple):
 
 def ranks_whose_group_has_arrived(everyone: Sequence[Whereabouts]) -> set[int]:
     """The ranks at a collective that all the other members of its group have reached too."""
-    waiting = [each for each in everyone if each.request.need is Need.COLLECTIVE]
-    arrived = Counter(each.collective for each in waiting)
-    return {each.rank for each in waiting if arrived[each.collective] == each.group_size}
+    arrived = Counter(collective for each in everyone for collective in each.collectives)
+    return {
+        each.rank
+        for each in everyone
+        if any(arrived[collective] == each.group_size for collective in each.collectives)
+    }
 
 
 def phases_that_may_end(requests: Sequence[Request]) -> set[Phase]:
@@ -88,13 +91,20 @@ _SKIPPED_BACKWARD = (
 def explain_deadlock(everyone: Sequence[Whereabouts]) -> str:
     places = _list_ranks([(each.rank, each.describe()) for each in everyone])
     requests = [each.request for each in everyone]
-    if all(r.need is not Need.COLLECTIVE or r.phase is Phase.OUTSIDE for r in requests):
+    if any(request.subject == WRAPPER_STEP for request in requests):
+        return (
+            f"the ranks are out of step: {places}. {_SKIPPED_BACKWARD}. Call sync_gradients() on "
+            "the sharded model before you call it on a FlexDDP"
+        )
+    inside = [r for r in requests if r.need is Need.COLLECTIVE and r.phase is not Phase.OUTSIDE]
+    if not inside:
         return f"the ranks are out of step: {places}. {_SKIPPED_BACKWARD}"
     return (
         f"the model communicates, and its ranks ran different graphs: {places}. A module that uses "
         "tensor parallelism, SyncBatchNorm or another collective must run on all ranks of its "
         "group, in the same order. Make the choice the same on those ranks, for instance by giving "
-        "them one seed and one batch"
+        "them one seed and one batch. sync_gradients() cannot issue such collectives, so a rank "
+        "that has nothing to learn from runs the forward, and then (0 * loss).backward()"
     )
 
 

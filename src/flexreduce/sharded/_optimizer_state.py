@@ -2,7 +2,8 @@
 
 Such a parameter has no optimizer state, but `torch.distributed.checkpoint` loads into a template
 that has state for all, and fails on the missing keys. So the optimizer's state dict gets a
-*placeholder* for it: the usual keys, all zero, including `step`. Loading removes it again.
+*placeholder* for it: the state as it would be just before a first step, with `step` 0. An optimizer
+that has these hooks removes it again when it loads.
 """
 
 import weakref
@@ -10,6 +11,8 @@ from typing import Any
 
 import torch
 from torch.optim import Optimizer
+
+from flexreduce._torch.optimizers import initial_state
 
 _HOOKED: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
@@ -40,8 +43,8 @@ def _add_placeholders(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
         for param, index in zip(group["params"], packed["params"], strict=True):
             if param.requires_grad and not optimizer.state.get(param):
                 tried = (_zeros_like_state(optimizer.state[e], e, param) for e in examples)
-                if placeholder := next(filter(None, tried), None):
-                    state_dict["state"][index] = placeholder
+                if zeros := next(filter(None, tried), None):
+                    state_dict["state"][index] = zeros | initial_state(optimizer, group, param)
 
 
 def _remove_placeholders(optimizer: Optimizer) -> None:

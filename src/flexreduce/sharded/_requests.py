@@ -1,15 +1,16 @@
 """What a rank asks of its peers, and what all ranks do about it. Nothing here touches a tensor.
 
-A *unit* is the parameters of one `fully_shard` call that share a mesh. A rank that cannot go on
-alone posts a `Request` on the host channel. Every rank receives the same set of requests, derives
-the same `Operation`s from it, and runs them, whether it asked for them or not. A rank whose request
-was not served posts it again.
+A rank that cannot go on alone posts a `Request` on the host channel. Every rank receives the same
+set of requests, derives the same `Operation`s from it, and runs them, whether it asked for them or
+not. A rank whose request was not served posts it again.
 
 Ranks that are further behind are served first, so that a unit travels once per pass although ranks
 reach it at different times. A unit's *position* says how far into a forward it runs.
 """
 
+import functools
 import json
+import operator
 from collections.abc import Sequence
 from enum import IntEnum
 from typing import NamedTuple
@@ -42,6 +43,7 @@ class Need(IntEnum):
     REDUCE = 2
     COLLECTIVE = 3  # To issue a collective that is not FSDP2's.
     END = 4  # To leave its pass, and so to stop serving.
+    OVERLAP = 5  # To hear whether a FlexDDP may launch buckets during backward. It asks only once.
 
 
 class Gather(NamedTuple):
@@ -52,6 +54,7 @@ class Gather(NamedTuple):
 class Reduce(NamedTuple):
     unit: int
     present: int  # One bit for each of the unit's parameters that has a gradient.
+    all_reduces: bool = True  # As `set_requires_all_reduce` has it.
 
 
 Operation = Gather | Reduce
@@ -64,7 +67,8 @@ class Request(NamedTuple):
     gathers: Sequence[tuple[int, Gather]] = ()
     reduces: Sequence[tuple[int, Reduce]] = ()
     subject: str = ""  # The new model, the collective, or the rank whose backward raised.
-    models: Sequence[str] = ()  # Those that the backward has reached.
+    labels: Sequence[str] = ()  # Ranks are at the same collective if they have one in common.
+    models: Sequence[str] = ()  # Those that the backward has reached, or outside a pass all.
     gathered: Sequence[int] = ()  # The units that a rank outside a pass holds unsharded.
     optimizer_steps: int = 0  # Since the last backward that reduced.
     pass_name: str = ""  # In the first request of a pass that could follow a plan.
@@ -115,9 +119,9 @@ def choose_operations(requests: Sequence[Request]) -> list[Operation]:
         operations.append(Gather(unit, is_small))
     # A rank that has yet to gather this unit, or one before it, may soon have gradients to add.
     if reduces and not (gathers and min(gathers) <= min(reduces)):
-        unit, present = min(reduces)[1], 0
-        for request in waiting:
-            for _, reduce in request.reduces:
-                present |= reduce.present if reduce.unit == unit else 0
-        operations.append(Reduce(unit, present))
+        unit = min(reduces)[1]
+        asked = [each for request in waiting for _, each in request.reduces if each.unit == unit]
+        present = functools.reduce(operator.or_, (each.present for each in asked))
+        # An all-reduce that comes earlier than a rank has asked for changes no sum.
+        operations.append(Reduce(unit, present, any(each.all_reduces for each in asked)))
     return operations

@@ -1,32 +1,51 @@
 """Runs the operations that all ranks have agreed on, one by one or as a whole plan."""
 
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable
-from typing import Any, ClassVar, TypeVar
+from typing import Any, TypeVar
 
 import torch
-from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
 
+from flexreduce._build import load
+from flexreduce._torch.fsdp_unit import GatherOptions, Unit
 from flexreduce.sharded._channel import MeshChannel
+from flexreduce.sharded._lookahead import Lookahead
 from flexreduce.sharded._plans import Plans
 from flexreduce.sharded._requests import Gather, Operation, Reduce
-from flexreduce.sharded._timing import Blocked
-from flexreduce.sharded._unit import Unit
 
 _Result = TypeVar("_Result")
 
 
-class Runner:
-    # The channel of the runner that is at work, whose collectives need no request.
-    busy_channel: ClassVar[MeshChannel | None] = None
+class Blocked:
+    """Tells the step timer that the training stream waits. FSDP2 communicates on other streams.
 
+    It is a class because it is entered for every unit, and a generator would cost twice as much.
+    """
+
+    def __enter__(self) -> None:
+        load().StepTimer.begin_blocked()
+
+    def __exit__(self, *unused: object) -> None:
+        load().StepTimer.end_blocked()
+
+
+class _AtWork(threading.local):
+    # The channel of the runner that is at work on this thread. Its collectives need no request.
+    channel: MeshChannel | None = None
+
+
+AT_WORK = _AtWork()
+
+
+class Runner:
     def __init__(self, channel: MeshChannel) -> None:
         self.plans = Plans()
-        # The gathers that this rank has a use for, with FSDP2's arguments for each.
-        self.wanted: dict[Unit, tuple[bool, TrainingState]] = {}
+        self.lookahead = Lookahead()
+        self.wanted: dict[Unit, GatherOptions] = {}  # The gathers that this rank has a use for.
         self.has_left_plan = False
         self.reduced: dict[int, int] = {}  # By unit number: the gradients that have travelled.
-        # By unit number: the gradients that this rank had, of those that this pass has reduced.
+        # By unit number: the gradients to which this rank has added something in this pass.
         self.contributed: dict[int, int] = {}
         self._channel = channel
         self._plan: deque[tuple[Operation, Unit]] = deque()  # What remains of it.
@@ -36,7 +55,7 @@ class Runner:
 
     def in_step_with_peers(self, action: Callable[..., _Result], *arguments: Any) -> _Result:
         """Peers are about to issue the same collectives, so an error here is theirs too."""
-        outer, Runner.busy_channel = Runner.busy_channel, self._channel
+        outer, AT_WORK.channel = AT_WORK.channel, self._channel
         self._channel.begin_tracking()
         try:
             with Blocked():
@@ -47,21 +66,25 @@ class Runner:
             self._channel.break_down(error)
             raise
         finally:
-            Runner.busy_channel = outer
+            AT_WORK.channel = outer
 
-    def run(self, operation: Operation, unit: Unit) -> None:
+    def note_contribution(self, unit: Unit, parameters: int) -> None:
+        self.contributed[unit.number] = self.contributed.get(unit.number, 0) | parameters
+
+    def run(self, operation: Operation, unit: Unit, is_for_all_ranks: bool = True) -> None:
         self.plans.record(operation)
         if isinstance(operation, Reduce):
-            mine = unit.held_gradients() & operation.present
-            self.contributed[unit.number] = self.contributed.get(unit.number, 0) | mine
+            self.note_contribution(unit, unit.held_gradients() & operation.present)
             self.reduced[unit.number] = self.reduced.get(unit.number, 0) | operation.present
             if operation.present:
-                unit.reduce(operation.present)
+                extra_buffers = self.lookahead.extra_reduce_buffers(unit)
+                unit.reduce(operation.present, operation.all_reduces, extra_buffers)
             return
         if operation.is_from_post_forward_mesh:
             self.plans.abandon_pass()  # A rank that left the plan would have no shard to give.
         if unit in self.wanted:
-            unit.gather_for_use(*self.wanted.pop(unit), operation.is_from_post_forward_mesh)
+            options = self.wanted.pop(unit)
+            unit.gather_for_use(options, operation.is_from_post_forward_mesh, is_for_all_ranks)
             return
         context = unit.comm_ctx
         if context not in self._given:
@@ -70,6 +93,7 @@ class Runner:
         self._given[context] = unit.give_shard() or self._given.get(context)
 
     def leave_pass(self) -> None:
+        self.lookahead.free_gather_buffers()
         self.finish_plan()
         # The optimizer must not write a shard that is still being read for another rank.
         for context, event in self._given.items():

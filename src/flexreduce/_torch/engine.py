@@ -15,6 +15,15 @@ def is_capturing(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
+def is_destroyed(group: torch.distributed.ProcessGroup) -> bool:
+    return group not in torch.distributed.distributed_c10d._world.pg_map
+
+
+def is_in_function_forward() -> bool:
+    """Whether a custom autograd Function's forward is running, as a reentrant checkpoint's is."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
 def is_installed() -> bool:
     """Whether this process has made a FlexDDP or sharded a module."""
     return install.cache_info().currsize > 0

@@ -3,15 +3,15 @@
 import logging
 import weakref
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 
+from flexreduce._torch.fsdp_unit import GatherOptions, Unit
 from flexreduce.sharded import _meeting
 from flexreduce.sharded._channel import MeshChannel
-from flexreduce.sharded._lookahead import Lookahead
 from flexreduce.sharded._requests import (
     Gather,
     Need,
@@ -22,8 +22,7 @@ from flexreduce.sharded._requests import (
     choose_operations,
     furthest_behind,
 )
-from flexreduce.sharded._runner import Runner
-from flexreduce.sharded._unit import Unit
+from flexreduce.sharded._runner import Blocked, Runner
 
 _LOG = logging.getLogger("flexreduce")
 
@@ -34,11 +33,10 @@ class _Outcome(NamedTuple):
     may_go: bool = False  # For a rank at a collective, or at the end of its pass.
 
 
-class Server:
+class Negotiator:
     def __init__(self, channel: MeshChannel, add_model: Callable[[str], None]) -> None:
         self.channel = channel
         self.runner = Runner(channel)
-        self.lookahead = Lookahead()
         self.units: weakref.WeakValueDictionary[int, Unit] = weakref.WeakValueDictionary()
         self.phase = Phase.OUTSIDE
         self.optimizer_steps = 0
@@ -57,18 +55,53 @@ class Server:
 
     def begin_pass(self, phase: Phase, model: str = "") -> None:
         """A pass with no model has no plan."""
-        self.leave_pass()  # A forward of only some modules of a unit has no end of its own.
+        if self.phase is not Phase.OUTSIDE:  # A forward may call backward, or be interrupted.
+            self.leave_pass()
         self.phase, self._last_position, self._model_of_new_pass = phase, -1, model
 
     def leave_pass(self) -> None:
         self.phase, self._model_of_new_pass = Phase.OUTSIDE, ""
         self._stepped_in_backward.clear()
-        self.lookahead.free_gather_buffers()
         self.runner.leave_pass()
+        for unit in self.units.values():
+            unit.watch_shards_of_gathered_copy()
+
+    def end_pass_that_reduces_nothing(self, units: Iterable[Unit]) -> None:
+        """Serves until all ranks have ended theirs, since this one may not be back for long.
+
+        `units` are those of the pass's models. A rank that holds them all needs no peer.
+        """
+        has_asked = not self._model_of_new_pass
+        try:
+            if has_asked or not all(unit.is_whole_on_all_ranks for unit in units):
+                self.meet(Request(self.phase, Need.END))
+        finally:
+            self.leave_pass()
 
     # What a rank can wait for.
 
+    def want_gather(self, unit: Unit, options: GatherOptions) -> None:
+        """As a rule this waits for no rank: the gather is asked for with the next request."""
+        self.runner.wanted[unit] = options
+        self.runner.prefetch_if_planned(unit)
+        is_outside = self.phase is Phase.OUTSIDE
+        if is_outside or (options.async_op and not unit.unshard_async_op):  # `unshard()` by hand.
+            self._serve_until_gathering(unit)
+        if is_outside:
+            self.leave_pass()
+
     def wait_for_gather(self, unit: Unit) -> None:
+        try:
+            with Blocked():
+                self._serve_until_gathering(unit)
+                if unit.is_gathering and unit.is_in_forward:
+                    self.runner.lookahead.keep_gather_buffer(unit)
+                unit.finish_gather()
+        except Exception:
+            self.channel.check_not_aborted()
+            raise
+
+    def _serve_until_gathering(self, unit: Unit) -> None:
         while unit in self.runner.wanted:
             if self.runner.has_plan:
                 self.runner.run_next_of_plan()
@@ -80,7 +113,7 @@ class Server:
 
     def reduce(self, unit: Unit, present: int) -> None:
         unit.finish_tensor_parallel_sums()
-        mine = Reduce(unit.number, present)
+        mine = Reduce(unit.number, present, unit.all_reduce_grads)
         ran: Sequence[Operation] = ()
         while not any(isinstance(each, Reduce) and each.unit == unit.number for each in ran):
             if self.runner.has_plan:
@@ -103,6 +136,11 @@ class Server:
         if self.phase is Phase.OUTSIDE:
             self.leave_pass()
 
+    def agree_to_overlap(self) -> bool:
+        requests = self._ask(Request(Phase.OUTSIDE, Need.OVERLAP)).requests
+        self.leave_pass()
+        return all(request.need is Need.OVERLAP for request in requests)
+
     def meet(self, mine: Request, members: frozenset[int] = frozenset()) -> Sequence[Request]:
         """Serves until this rank may issue its collective, among `members`, or may end its pass."""
         self.runner.finish_plan()
@@ -117,7 +155,7 @@ class Server:
         if any(request.has_left_plan for request in requests):
             self.runner.clear_gradients_that_no_rank_had()
         self.optimizer_steps = 0
-        self.lookahead.end_step()
+        self.runner.lookahead.end_step()
         self.channel.waiting.round += 1
         return [unit for number in self.runner.contributed if (unit := self.units.get(number))]
 
@@ -131,7 +169,7 @@ class Server:
         requests = [mine] if len(lines) == 1 else [Request.decode(line) for line in lines]
         if len(requests) > 1:
             self._leave_symmetric_memory()
-            self.lookahead.note_different_requests()
+            self.runner.lookahead.note_different_requests()
         return self.runner.in_step_with_peers(self._serve, mine, requests, members)
 
     def _serve(
@@ -153,7 +191,7 @@ class Server:
             return _Outcome(requests)
         operations = choose_operations(requests)
         for operation in operations:
-            self._run(operation)
+            self._run(operation, all(operation in request.operations for request in requests))
         may_go = len(requests) == 1 or self._may_go(mine, requests, members)
         return _Outcome(requests, operations, may_go)
 
@@ -179,7 +217,7 @@ class Server:
             has_same_phase and unanimous.need is not Need.COLLECTIVE and not unanimous.has_left_plan
         )
 
-    def _run(self, operation: Operation) -> None:
+    def _run(self, operation: Operation, is_for_all_ranks: bool) -> None:
         unit, steps_before = self._unit(operation), self.optimizer_steps
         if operation.unit in self._stepped_in_backward:
             self.channel.give_up(
@@ -187,7 +225,7 @@ class Server:
                 "needs that unit again. With an optimizer in backward, all ranks must run their "
                 "units in one order, and none under two reentrant checkpoints. Or step afterwards"
             )
-        self.runner.run(operation, unit)
+        self.runner.run(operation, unit, is_for_all_ranks)
         if self.optimizer_steps != steps_before:
             self._stepped_in_backward.add(operation.unit)
 
@@ -244,7 +282,7 @@ class Server:
 
     def _may_go(self, mine: Request, requests: Sequence[Request], members: frozenset[int]) -> bool:
         needs = {request.need for request in furthest_behind(requests)}
-        if needs & {Need.GATHER, Need.REDUCE}:
+        if needs & {Need.GATHER, Need.REDUCE, Need.OVERLAP}:
             return False
         everyone = self._whereabouts(mine, members) if Need.COLLECTIVE in needs else ()
         if ranks := _meeting.ranks_whose_group_has_arrived(everyone):

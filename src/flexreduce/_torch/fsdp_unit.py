@@ -1,14 +1,14 @@
 """FSDP2's parameter group, changed to ask before it communicates, and to serve ranks that ask.
 
-All that depends on how FSDP2 keeps parameters and gradients is in this file.
+A *unit* is the parameters of one `fully_shard` call that share a mesh.
 """
 
 import contextlib
-import itertools
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple, Protocol, cast
 
 import torch
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp._fully_shard._fsdp_collectives import (
     DefaultAllGather,
     DefaultReduceScatter,
@@ -22,16 +22,30 @@ from torch.distributed.fsdp._fully_shard._fsdp_common import (
 )
 from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam, ShardedState
 from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
+from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
 from torch.distributed.tensor import DTensor
 
-from flexreduce.sharded._gloo import AllToAllReduceScatter
-from flexreduce.sharded._timing import Blocked, gradient_size
+from flexreduce._torch.fsdp_gloo import AllToAllReduceScatter
+from flexreduce._torch.write_watch import WriteWatch
 
-if TYPE_CHECKING:
-    from flexreduce.sharded._passes import Passes
-    from flexreduce.sharded._state import State
 
-_forwards = itertools.count(1)
+class GatherOptions(NamedTuple):
+    """What FSDP2 had chosen when it wanted a gather. They decide on which streams that runs."""
+
+    async_op: bool
+    training_state: TrainingState
+
+
+class UnitOwner(Protocol):
+    def want_gather(self, unit: "Unit", options: GatherOptions) -> None: ...
+    def wait_for_gather(self, unit: "Unit") -> None: ...
+    def want_reduce(self, unit: "Unit") -> None: ...
+
+
+def _gradient_bytes(param: FSDPParam) -> int:
+    policy = param.mp_policy
+    dtype = policy.reduce_dtype or policy.param_dtype or param.sharded_param.dtype
+    return param._orig_size.numel() * dtype.itemsize
 
 
 def _accumulated_grad(param: FSDPParam) -> torch.Tensor | None:
@@ -62,21 +76,21 @@ class _Replaced:
 class Unit(FSDPParamGroup):
     """A set of its parameters is an integer, with one bit for each."""
 
-    number: int
-    entered_at = 0  # Greater for a unit whose forward began later.
-    state: "State"
+    number: int  # The same on all ranks.
     gradient_bytes: list[int]  # By parameter: the whole gradient's size as it is reduced.
-    _passes: "Passes"
-    _version_gathered: int
-    _awaiting_all_reduce: int  # What `set_requires_all_reduce(False)` has left reduced in part.
+    _owner: UnitOwner
+    _state: FSDPState
+    _awaiting_all_reduce = 0  # What `set_requires_all_reduce(False)` has left reduced in part.
+    # These two end with the gathered copy.
+    _was_gathered_by_all_ranks = False
+    _shard_watch: WriteWatch | None = None
 
     @staticmethod
-    def convert(group: FSDPParamGroup, state: "State", passes: "Passes") -> "Unit":
+    def convert(group: FSDPParamGroup, state: FSDPState, owner: UnitOwner) -> "Unit":
         group.__class__ = Unit
         assert isinstance(group, Unit)
-        group._passes, group.state, group._awaiting_all_reduce = passes, state, 0
-        group._version_gathered = group._shards_version()
-        group.gradient_bytes = [gradient_size(param) for param in group.fsdp_params]
+        group._state, group._owner = state, owner
+        group.gradient_bytes = [_gradient_bytes(param) for param in group.fsdp_params]
         if (
             type(group._reduce_scatter_comm) is DefaultReduceScatter
             and group.device.type == "cpu"
@@ -93,6 +107,20 @@ class Unit(FSDPParamGroup):
     @property
     def is_in_forward(self) -> bool:
         return self._training_state is TrainingState.FORWARD
+
+    @property
+    def shards(self) -> list[DTensor]:
+        """The parameters as the optimizer has them."""
+        return [cast(DTensor, param.sharded_param) for param in self.fsdp_params]
+
+    @property
+    def data_parallel_mesh(self) -> DeviceMesh | None:
+        """It is None if the whole model is written in DTensors, which then sum where they must."""
+        return None if self.mesh_info.is_spmd_mesh else self.mesh_info.mesh
+
+    @property
+    def is_whole_on_all_ranks(self) -> bool:
+        return self._was_gathered_by_all_ranks and self.is_unsharded
 
     @property
     def has_been_gathered(self) -> bool:
@@ -124,25 +152,10 @@ class Unit(FSDPParamGroup):
             for at, param in enumerate(self.fsdp_params)
         )
 
-    def _shards_version(self) -> int:
-        version = 0
-        for param in self.fsdp_params:
-            for shard in (param.sharded_param, param._sharded_local_tensor):
-                version += 0 if shard.is_inference() else shard._version
-        return version
-
     def _parameters_in(self, bits: int) -> list[FSDPParam]:
         return [param for at, param in enumerate(self.fsdp_params) if bits >> at & 1]
 
     # FSDP2 calls these.
-
-    def pre_forward(self, *args: Any, **kwargs: Any) -> Any:
-        self.entered_at = next(_forwards)
-        # FSDP2 would use a copy that it had kept, although an EMA, say, has updated the shards.
-        is_kept = self.has_gathered_copy and self._passes.engine_call is None
-        if is_kept and not self.is_in_forward and self._version_gathered != self._shards_version():
-            self.drop_gathered_copy()
-        return super().pre_forward(*args, **kwargs)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def unshard(self, async_op: bool = False) -> None:
@@ -150,20 +163,18 @@ class Unit(FSDPParamGroup):
             not self.unshard_in_backward and self._training_state is TrainingState.PRE_BACKWARD
         )
         if self._all_gather_result is None and not self.is_unsharded and not is_skipped:
-            self._passes.want_gather(self, async_op, self._training_state)
+            self._owner.want_gather(self, GatherOptions(async_op, self._training_state))
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def wait_for_unshard(self) -> None:
-        server = self._passes.server
-        try:
-            with Blocked():
-                server.wait_for_gather(self)
-                if self._all_gather_result and self.is_in_forward:
-                    server.lookahead.keep_gather_buffer(self)
-                super().wait_for_unshard()
-        except Exception:
-            server.channel.check_not_aborted()
-            raise
+        self._owner.wait_for_gather(self)
+
+    def _to_sharded(self) -> None:
+        super()._to_sharded()
+        self._was_gathered_by_all_ranks = False
+        if self._shard_watch:
+            self._shard_watch.end()
+            self._shard_watch = None
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def post_backward(self, *unused: Any) -> None:
@@ -172,30 +183,36 @@ class Unit(FSDPParamGroup):
         elif self.reshard_after_backward:
             self._to_sharded()
         if self.reduce_grads:
-            self._passes.reduce(self)
+            self._owner.want_reduce(self)
         self._training_state = TrainingState.POST_BACKWARD
         # FSDP2 would take the unit's next forward, under another reentrant checkpoint, for part of
         # this backward. It would give that forward no hooks, and never reduce its gradients.
-        groups = self.state._fsdp_param_groups
-        if self.state._training_state is TrainingState.PRE_BACKWARD and not any(
+        groups = self._state._fsdp_param_groups
+        if self._state._training_state is TrainingState.PRE_BACKWARD and not any(
             group._training_state is TrainingState.PRE_BACKWARD for group in groups
         ):
-            self.state._training_state = TrainingState.IDLE
+            self._state._training_state = TrainingState.IDLE
 
-    # The server calls the rest.
+    # Gathering.
 
     def gather_for_use(
-        self, async_op: bool, state: TrainingState, is_from_small_mesh: bool
+        self, options: GatherOptions, is_from_post_forward_mesh: bool, is_for_all_ranks: bool
     ) -> None:
-        if self.is_sharded_post_forward and not is_from_small_mesh:
+        if self.is_sharded_post_forward and not is_from_post_forward_mesh:
             self._to_sharded()
-        if not is_from_small_mesh:
-            self._version_gathered = self._shards_version()
-        with self.use_training_state(state):
+        self._was_gathered_by_all_ranks = is_for_all_ranks
+        with self.use_training_state(options.training_state):
             if self.has_been_gathered:
-                super().unshard(async_op)
+                super().unshard(options.async_op)
             else:
                 self._gather_for_the_first_time()
+
+    @property
+    def is_gathering(self) -> bool:
+        return self._all_gather_result is not None
+
+    def finish_gather(self) -> None:
+        super().wait_for_unshard()
 
     def _gather_for_the_first_time(self) -> None:
         """Makes the unsharded parameters, which a rank needs to contribute zeros to a reduce."""
@@ -212,6 +229,10 @@ class Unit(FSDPParamGroup):
             return None
         if not isinstance(self.mesh_info, FSDPMeshInfo) or self.mesh_info.shard_mesh_size == 1:
             return None
+        if not self.is_gathered_copy_outdated:
+            self._shard_watch = (
+                None  # The gather could look like a write. The pass's end renews it.
+            )
         streams = self.comm_ctx.get_all_gather_streams(False, TrainingState.FORWARD)
         with contextlib.ExitStack() as stack:
             for param in self.fsdp_params if not self.is_sharded else ():
@@ -228,12 +249,25 @@ class Unit(FSDPParamGroup):
 
     @property
     def has_gathered_copy(self) -> bool:
-        return not self.is_sharded or self._all_gather_result is not None
+        return not self.is_sharded or self.is_gathering
+
+    def watch_shards_of_gathered_copy(self) -> None:
+        if self._shard_watch is None and self.has_gathered_copy:
+            storages = [param._sharded_param_data for param in self.fsdp_params]
+            self._shard_watch = WriteWatch([*self.shards, *storages])
+
+    @property
+    def is_gathered_copy_outdated(self) -> bool:
+        return self._shard_watch is not None and self._shard_watch.has_seen_write()
 
     def drop_gathered_copy(self) -> None:
-        with self.use_training_state(TrainingState.IDLE):
-            super().wait_for_unshard()  # It orders the streams after a prefetch that was not used.
+        """It is for use between passes."""
+        self._training_state = self._state._training_state = TrainingState.IDLE
+        self._state._modules_to_run_forward.clear()
+        self.finish_gather()  # It orders the streams after a prefetch that was not used.
         self._to_sharded()
+
+    # Gradients.
 
     def zero_grad(self, cleared: set[torch.Tensor], set_to_none: bool) -> None:
         """`zero_grad()` has seen one form of each parameter. This clears all of its gradients."""
@@ -271,6 +305,10 @@ class Unit(FSDPParamGroup):
             if isinstance(whole, DTensor) and isinstance(whole.grad, DTensor):
                 whole.grad = whole.grad.redistribute(placements=whole.placements)
 
+    def wait_for_reduce(self) -> None:
+        """Makes the current stream follow the one that writes the shards' gradients."""
+        self._wait_for_post_backward()
+
     def without_sharded_gradient(self) -> int:
         return sum((p.sharded_param.grad is None) << at for at, p in enumerate(self.fsdp_params))
 
@@ -287,12 +325,13 @@ class Unit(FSDPParamGroup):
         self._partial_reduce_output, self._awaiting_all_reduce = None, 0
         getattr(self, "_partial_reduce_output_layout", {}).clear()
 
-    def reduce(self, present: int) -> None:
+    def reduce(self, present: int, all_reduces: bool, extra_buffers: int) -> None:
         """Reduces exactly these parameters, with zeros for those that have no gradient here."""
+        if vars(self).get("_orig_dtype", True) is None:
+            self._init_mp_dtypes()  # FSDP2 has left them unset, since the unit began frozen.
         if self._awaiting_all_reduce and present & ~self._awaiting_all_reduce:
             # Before 2.15, FSDP2 can only add a partial result to one of the same parameters.
-            with _Replaced(self, all_reduce_grads=True):
-                self.reduce(self._awaiting_all_reduce)
+            self.reduce(self._awaiting_all_reduce, True, extra_buffers)
         present |= self._awaiting_all_reduce
         included = self._parameters_in(present)
         is_upcast = any(_accumulated_grad(param) is not None for param in included)
@@ -306,8 +345,8 @@ class Unit(FSDPParamGroup):
         with contextlib.ExitStack() as stack:
             for param in self._parameters_in(~present & self.held_gradients()):
                 stack.enter_context(self._gradient_hidden(param))
-            if extra := self._passes.server.lookahead.extra_reduce_buffers(self):
-                buffers = self.comm_ctx.reduce_scatter_max_input_buffers + extra
+            if extra_buffers:
+                buffers = self.comm_ctx.reduce_scatter_max_input_buffers + extra_buffers
                 stack.enter_context(
                     _Replaced(self.comm_ctx, reduce_scatter_max_input_buffers=buffers)
                 )
@@ -317,6 +356,7 @@ class Unit(FSDPParamGroup):
                     self,
                     _training_state=self._training_state,
                     reduce_grads=True,
+                    all_reduce_grads=all_reduces,
                     reduce_scatter_unused_params=False,
                     reshard_after_backward=False,
                 )
@@ -332,3 +372,9 @@ class Unit(FSDPParamGroup):
         with _Replaced(param, **dict.fromkeys(names)):
             del param._unsharded_param
             yield
+
+
+def named_shards(state: FSDPState) -> list[tuple[str | None, DTensor]]:
+    """Those of one call of `fully_shard`. Their meshes include any of tensor parallelism."""
+    params = (param for group in state._fsdp_param_groups for param in group.fsdp_params)
+    return [(param._param_fqn, cast(DTensor, param.sharded_param)) for param in params]

@@ -1,0 +1,70 @@
+"""Gradients that reach a shard directly, from a penalty or through `full_tensor()`."""
+
+import functools
+from collections.abc import Iterator, Sequence, Set
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import Node
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Partial
+from torch.utils.hooks import RemovableHandle
+
+from flexreduce._torch.fsdp_unit import Unit
+from flexreduce.sharded._mesh_models import MeshModels
+
+
+def _nodes_behind(roots: Sequence[Any]) -> Iterator[Node]:
+    pending = [root.grad_fn if isinstance(root, Tensor) else root.node for root in roots]
+    seen: set[Node] = set()
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            yield node
+            pending += [following for following, _ in node.next_functions]
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _before_accumulating(models: MeshModels, unit: Unit, at: int, gradient: Tensor) -> None:
+    unit.wait_for_reduce()
+    if models.negotiator.phase.can_reduce:
+        models.negotiator.runner.note_contribution(unit, 1 << at)
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _average(data_parallel_dims: dict[DeviceMesh, int], gradients: tuple[Any, ...]) -> Any:
+    """DTensor takes the gradient of a whole value to be the same on all ranks, and keeps a slice.
+
+    But each rank has its own loss. The forward was a collective, so all ranks come here.
+    """
+    gradient = gradients[0]
+    if not isinstance(gradient, DTensor) or gradient.device_mesh not in data_parallel_dims:
+        return None
+    mesh, placements = gradient.device_mesh, gradient.placements
+    dims = data_parallel_dims[mesh]
+    if not all(placement.is_replicate() for placement in placements[:dims]):
+        return None  # The user has passed `grad_placements`.
+    share = gradient.to_local() / torch.Size(mesh.shape[:dims]).numel()
+    summed = [*[Partial()] * dims, *placements[dims:]]
+    parts = DTensor.from_local(share, mesh, summed, shape=gradient.shape, stride=gradient.stride())
+    return (parts.redistribute(placements=placements), *gradients[1:])
+
+
+def hook_gradients_of_shards(
+    everyones: Sequence[MeshModels], roots: Sequence[Any], leaves: Set[Tensor]
+) -> list[RemovableHandle]:
+    hooks, data_parallel_dims = [], {}
+    for models in everyones:
+        for unit in models.negotiator.units.values():
+            for at, shard in enumerate(unit.shards):
+                if shard in leaves and shard.requires_grad:
+                    before = functools.partial(_before_accumulating, models, unit, at)
+                    hooks.append(shard.register_hook(before))
+                    if mesh := unit.data_parallel_mesh:
+                        data_parallel_dims[shard.device_mesh] = mesh.ndim
+    for node in _nodes_behind(roots) if data_parallel_dims else ():
+        if node.name() == "RedistributeBackward":
+            hooks.append(node.register_prehook(functools.partial(_average, data_parallel_dims)))
+    return hooks
