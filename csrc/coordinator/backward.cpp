@@ -38,9 +38,9 @@ void report_communication(Wrapper& wrapper, const Communication& communication) 
 // Closes each group's rounds, and returns the first error. All ranks of a group get that error, so
 // later groups with the same ranks are skipped. A group with other ranks is closed as failed, so
 // that they stop waiting.
-std::exception_ptr close_groups(const std::vector<Wrappers>& groups, bool has_failed) {
+std::exception_ptr close_groups(const std::vector<Wrappers>& groups, bool has_failed,
+                                std::set<std::vector<int>> ranks_that_raised) {
   std::exception_ptr first_error;
-  std::set<std::vector<int>> ranks_that_raised;
   for (const Wrappers& open : groups) {
     Connection& connection = *open.front()->connection;
     const std::lock_guard lock(connection.mutex);
@@ -340,6 +340,13 @@ void Backward::end(bool has_failed) {
   }
   const std::exception_ptr refusal = open_auxiliary_rounds();
   const std::vector<Wrappers> groups = rounds_by_group();
+  std::set<std::vector<int>> ranks_that_raised;
+  for (const Wrappers& group : groups) {
+    if (sharded && (has_failed || sharded_error) && !may_have_started_rounds() &&
+        sharded->has_raised_on_all_of(group.front()->reducer.group().process_group())) {
+      ranks_that_raised.insert(group.front()->connection->ranks.global_ranks);
+    }
+  }
   const std::vector<Participant> participants = std::exchange(participants_, {});
   watched_tasks_.clear();
   communications_.clear();
@@ -347,7 +354,8 @@ void Backward::end(bool has_failed) {
   for (const Participant& each : participants) {
     if (each.part == Participant::kRound) each.wrapper->end_round();
   }
-  const std::exception_ptr error = close_groups(groups, has_failed || sharded_error || refusal);
+  const std::exception_ptr error =
+      close_groups(groups, has_failed || sharded_error || refusal, std::move(ranks_that_raised));
   std::vector<std::vector<int>> local_ids;
   for (const Participant& each : participants) {
     const std::lock_guard connection_lock(each.wrapper->connection->mutex);

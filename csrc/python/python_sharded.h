@@ -32,6 +32,11 @@ class PythonShardedBackward final : public ShardedBackward {
     object.attr("close")(has_failed);
   }
 
+  bool has_raised_on_all_of(const GroupPtr& group) override {
+    const pybind11::gil_scoped_acquire gil;
+    return object.attr("has_raised_on_all_of")(group).cast<bool>();
+  }
+
   pybind11::object object;
 };
 

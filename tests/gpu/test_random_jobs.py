@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 
 from gpu.devices import Setup, needs_cuda, on_devices
-from jobs.check import check_job, on_cards
+from jobs.check import check_job, check_sharded_job, on_cards
 from sharded.oracle import needs_support
 from sharded.test_random_programs import SEEDS, run_program
 
@@ -24,3 +24,9 @@ def test_every_step_is_exact_or_raises_as_documented(first_seed):
 @pytest.mark.parametrize("seed", SEEDS)
 def test_random_sharded_program(seed):
     on_devices(partial(run_program, seed), Setup("nccl", 2 + seed % 3))
+
+
+@needs_support
+@pytest.mark.parametrize("seed", range(6))
+def test_sharded_job(seed):
+    check_sharded_job(seed, on_cards)

@@ -1,7 +1,7 @@
 """Runs a drawn job in real ranks, and compares it with a replay that never sees a wrapper.
 
-As a program, which `make jobs` runs, it takes the first seed and the number of jobs. It runs them
-on cards if there are any.
+As a program, which `make jobs` runs, it takes the first seed, the number of jobs, and "sharded" for
+those of sharded.py. It runs them on cards if there are any.
 """
 
 import copy
@@ -23,6 +23,7 @@ from emulator.counters import allow_faults_from_now_on
 from flexreduce import FlexDDP, SyncError
 from flexreduce._build import load
 from gpu.devices import CARDS, Setup, on_devices
+from jobs import sharded
 from jobs.draw import draw_job
 from jobs.program import Program, Stack
 from support.cases import WIDTH
@@ -218,6 +219,11 @@ def on_cards(body, world):
     return on_devices(body, Setup("nccl", world), timeout=40, deadline=90)
 
 
+def check_sharded_job(seed, run=on_cpus):
+    run(partial(sharded.train, seed), 2 + seed % 3)
+    return Counter()
+
+
 def check_job(seed, run=on_cpus):
     """Returns how many of its steps ended in each way."""
     job, endings = draw_job(seed), Counter()
@@ -237,11 +243,12 @@ def check_job(seed, run=on_cpus):
 if __name__ == "__main__":
     import conftest  # noqa: F401  It loads, before any fork, what every rank needs.
 
-    first_seed, count = map(int, sys.argv[1:])
+    first_seed, count = map(int, sys.argv[1:3])
+    check = check_sharded_job if sys.argv[3:] == ["sharded"] else check_job
     total = Counter()
     for seed in range(first_seed, first_seed + count):
         try:
-            total += check_job(seed, on_cards if CARDS else on_cpus) + Counter(["jobs passed"])
+            total += check(seed, on_cards if CARDS else on_cpus) + Counter(["jobs passed"])
         except AssertionError as error:
             total["JOBS FAILED"] += 1
             print(f"seed {seed}: {error}", flush=True)

@@ -5,6 +5,7 @@ from collections import Counter
 import pytest
 
 from jobs import check, draw
+from sharded.oracle import needs_support
 
 SEEDS_PER_TEST = 10
 
@@ -14,6 +15,12 @@ def test_every_step_is_exact_or_raises_as_documented(first_seed):
     seeds = range(first_seed, first_seed + SEEDS_PER_TEST)
     endings = sum(map(check.check_job, seeds), Counter())
     assert endings["exact"] > endings["failed"] > 0
+
+
+@needs_support
+@pytest.mark.parametrize("seed", range(12))
+def test_sharded_job(seed):
+    check.check_sharded_job(seed)
 
 
 def test_the_sample_has_every_ending():

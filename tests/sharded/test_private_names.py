@@ -8,7 +8,7 @@ from torch import nn
 from torch.distributed import fsdp
 
 import flexreduce
-from flexreduce._torch.fsdp_names import NEEDED, names_in, reason_to_refuse
+from flexreduce._torch.fsdp_names import NEEDED, names_in
 from sharded import oracle
 
 pytestmark = oracle.needs_support
@@ -35,9 +35,7 @@ def test_every_private_name_that_is_used_is_checked():
     assert used & of_fsdp2 - checked - OPTIONAL == set()
 
 
-def test_torch_without_a_needed_method_is_refused(monkeypatch, request):
-    request.addfinalizer(reason_to_refuse.cache_clear)
-    reason_to_refuse.cache_clear()
+def test_torch_without_a_needed_method_is_refused(monkeypatch):
     monkeypatch.delattr(fsdp._fully_shard._fsdp_state.FSDPState, "_reset_iter_state")
     with pytest.raises(RuntimeError, match=r"has no _fsdp_state\.FSDPState\._reset_iter_state"):
         flexreduce.fully_shard(nn.Linear(2, 2))

@@ -6,6 +6,7 @@ import inspect
 from types import SimpleNamespace
 
 import torch
+from torch.distributed.tensor import DTensor, distribute_tensor
 
 from flexreduce import FlexDDP
 from support.cases import Case, Net, batch, mse
@@ -48,16 +49,28 @@ def mean_gradients(step_of, twin, ranks, step, divisor=None):
     return {name: grad / (divisor or len(ranks)) for name, grad in total.items()}
 
 
+def _own_part(whole, like):
+    """Each rank checks its own shard, which is much quicker than gathering them."""
+    return distribute_tensor(
+        whole, like.device_mesh, like.placements, src_data_rank=None
+    ).to_local()
+
+
 def assert_gradients(raw, expected, tolerance=None):
-    for name, parameter in raw.named_parameters():
+    """`raw` is a module, or its parameters by name."""
+    for name, parameter in raw.items() if isinstance(raw, dict) else raw.named_parameters():
         got, want = parameter.grad, expected.get(name)
         assert (got is None) == (want is None), f"{name}: got {got}, expected {want}"
         if got is None:
             continue
         assert got.layout == want.layout, name
         error = tolerance or max(1e-9, 8 * torch.finfo(got.dtype).eps)
-        got, want = got.detach().to_dense().to(want.dtype), want.to_dense()
+        got, want = got.detach(), want.to_dense()
         scale = max(1.0, want.abs().max().item()) if want.numel() else 1.0
+        if isinstance(got, DTensor):
+            assert got.placements == parameter.placements, name
+            got, want = got.to_local(), _own_part(want, got)
+        got = got.to_dense().to(want.dtype)
         assert torch.allclose(got, want, rtol=0, atol=error * scale), f"{name} is not the mean"
 
 

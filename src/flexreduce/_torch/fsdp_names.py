@@ -4,7 +4,6 @@ A method that FSDP2 had renamed would be overridden in vain, and an attribute wo
 Gradients could then be wrong. tests/sharded/test_private_names.py keeps the table complete.
 """
 
-import functools
 import importlib
 from typing import Any
 
@@ -60,7 +59,6 @@ def names_in(path: str) -> set[str]:
     return {*members, *(name for method in methods for name in method.__code__.co_names)}
 
 
-@functools.cache
 def reason_to_refuse() -> str | None:
     if torch.__version__ < _OLDEST and not torch.__version__.startswith(_OLDEST):
         return (

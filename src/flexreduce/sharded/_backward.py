@@ -16,6 +16,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils.hooks import RemovableHandle
 
 from flexreduce._build import load
+from flexreduce._connect.peers import global_ranks
 from flexreduce.errors import SyncError
 from flexreduce.sharded._backward_pass import BackwardPass
 from flexreduce.sharded._mesh_models import MeshModels
@@ -155,7 +156,7 @@ class ShardedBackward:
         for models in self.concerned_models():
             own_pass = self._passes.get(models)
             if models in self._stands_in_for and models.negotiator.phase is Phase.OUTSIDE:
-                own_pass = BackwardPass(models)
+                own_pass = self._passes[models] = BackwardPass(models)
                 own_pass.advance(Phase.CONSTANT_BACKWARD)
             try:
                 if own_pass:
@@ -167,3 +168,8 @@ class ShardedBackward:
                 models.timer.enter(load().StepPhase.BEFORE_FORWARD)
         if errors:
             raise errors[0]
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def has_raised_on_all_of(self, group: dist.ProcessGroup) -> bool:
+        failed = (models for models, own_pass in self._passes.items() if own_pass.failures)
+        return any(models.channel.ranks.issuperset(global_ranks(group)) for models in failed)

@@ -26,6 +26,7 @@ class BackwardPass:
     def __init__(self, models: MeshModels) -> None:
         self._models, self._negotiator = models, models.negotiator
         self.reached: dict[str, Model] = {}
+        self.failures: list[str] = []  # The ranks whose backward raised, once all know of them.
 
     def advance(self, phase: Phase, model_key: str = "") -> None:
         """Begins the pass, or makes it one that reduces."""
@@ -72,7 +73,7 @@ class BackwardPass:
             for key, model in self._models.by_key.items()
             if key in keys or not reduced.isdisjoint(model.units)
         ]
-        failures = [request.subject for request in requests if request.subject]
+        self.failures = failures = [request.subject for request in requests if request.subject]
         for unit in (unit for model in everyones for unit in model.units) if failures else ():
             unit.drop_unreduced_gradients()
         with Blocked():  # On a GPU this is where backward waits for the last reduce.

@@ -5,10 +5,11 @@ from collections.abc import Iterator, Sequence, Set
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.autograd.graph import Node
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Partial
+from torch.distributed.tensor import DTensor
 from torch.utils.hooks import RemovableHandle
 
 from flexreduce._torch.fsdp_unit import Unit
@@ -46,10 +47,10 @@ def _average(data_parallel_dims: dict[DeviceMesh, int], gradients: tuple[Any, ..
     dims = data_parallel_dims[mesh]
     if not all(placement.is_replicate() for placement in placements[:dims]):
         return None  # The user has passed `grad_placements`.
-    share = gradient.to_local() / torch.Size(mesh.shape[:dims]).numel()
-    summed = [*[Partial()] * dims, *placements[dims:]]
-    parts = DTensor.from_local(share, mesh, summed, shape=gradient.shape, stride=gradient.stride())
-    return (parts.redistribute(placements=placements), *gradients[1:])
+    mean = gradient.contiguous() / torch.Size(mesh.shape[:dims]).numel()
+    for dim in range(dims):
+        dist.all_reduce(mean.to_local(), group=mesh.get_group(dim))
+    return (mean, *gradients[1:])
 
 
 def hook_gradients_of_shards(
