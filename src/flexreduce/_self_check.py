@@ -20,7 +20,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from flexreduce._build import toolchain
+from flexreduce._build import load, toolchain
 from flexreduce._options import Options
 from flexreduce._reducer import Reducer
 
@@ -136,12 +136,22 @@ def _hears_of_a_failure(trial: _Trial) -> bool:
     return trial.is_exact(_product)
 
 
+def _finds_the_call_that_made_a_node(trial: _Trial) -> bool:
+    call, before = load().ModuleCall(-1, None), trial.weights[0] * 2
+    load().set_running_call(call)
+    output = before.sin().cos()
+    load().set_running_call(None)
+    entries, _ = load().calls_in_graph((output.sum(),), False)
+    return entries == [(output.grad_fn, call)]
+
+
 _FACTS: dict[str, Callable[[_Trial], bool]] = {
     "a backward's final callback runs after its last gradient": _closes_after_the_last_gradient,
     "an inner backward can be told from the outermost one": _finds_the_outermost_end,
     "an accumulator's hooks run before and after it adds": _sets_a_sent_gradient_aside,
     "autograd.grad can be told from backward": _tells_grad_from_backward,
     "a failed backward drops its callbacks before it raises": _hears_of_a_failure,
+    "a node's number shows which call of a module made it": _finds_the_call_that_made_a_node,
 }
 
 

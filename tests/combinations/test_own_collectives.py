@@ -289,3 +289,42 @@ def test_a_comm_hook_meets_a_late_collective_without_the_host_channel(rank: Rank
     for _ in range(4):
         train(rank, model)
     train(rank, model, lambda model, index: with_collective(model, index, (1, 5)[index]))
+
+
+@scenario()
+def test_send_to_a_rank_whose_backward_has_not_begun(rank: Rank) -> None:
+    """The layers change, so the sender's backward is also waiting for that rank's plan."""
+
+    def send(grad: Tensor) -> None:
+        dist.send(grad, 1)
+
+    def step(model: Any, index: int, number: int) -> None:
+        hands_over = is_wrapper(model) and number == 4
+        path = [0, *([in_backward(send)] if hands_over and index == 0 else []), 1 + number % 2, 3]
+        output = model(batch(index), path)
+        if hands_over and index == 1:
+            dist.recv(torch.empty_like(output), 0)
+        output.square().sum().backward()
+
+    model = rank.wrap(Stack())
+    for number in range(6):
+        train(rank, model, partial(step, number=number))
+
+
+@pytest.mark.parametrize("has_buffers", [False, True])
+def test_one_rank_checkpoints_a_wrapper_that_communicates(has_buffers, transport) -> None:
+    def step(model: Any, index: int, number: int) -> None:
+        path = inserted(in_backward(partial(scaled_by_all, model, index)), 1)
+        x = batch(index).requires_grad_()
+        is_checkpointed = index == 0 and number == 4
+        output = (
+            checkpoint(model, x, path, use_reentrant=True) if is_checkpointed else model(x, path)
+        )
+        output.square().sum().backward()
+
+    def body(rank: Rank) -> None:
+        model = rank.wrap(Stack(buffers=has_buffers))
+        for number in range(6):
+            train(rank, model, partial(step, number=number))
+
+    run_scenario(body)

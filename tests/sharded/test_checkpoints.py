@@ -1,5 +1,6 @@
 """Jobs that are saved with torch.distributed.checkpoint, and resumed in new processes."""
 
+import copy
 from functools import partial
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.tensor import DTensor
+from torch.utils._pytree import tree_map
 
 from sharded import oracle
 from sharded.models import Stack
@@ -82,6 +84,26 @@ def test_plain_state_dict_of_an_optimizer_resumes_too():
         optimizers[0].load_state_dict(saved)
         take_step(model, bare, optimizers, with_all_layers, 1)
         assert_same_training_state(model, bare, optimizers)
+
+    run_ranks(body)
+
+
+@pytest.mark.parametrize("kind", ["NAdam", "Rprop", "ASGD"])
+def test_optimizer_with_no_hooks_takes_the_first_step_of_an_unused_layer(kind):
+    def whole(value):
+        return value.full_tensor() if isinstance(value, DTensor) else value
+
+    def body(rank, world):
+        model, bare = oracle.twins(Stack)
+        optimizers = [getattr(torch.optim, kind)(each.parameters()) for each in (model, bare)]
+        take_step(model, bare, optimizers, without_the_last_layer, 0)
+        resumed = copy.deepcopy(bare)
+        plain = getattr(torch.optim, kind)(resumed.parameters())
+        plain.load_state_dict(tree_map(whole, optimizers[0].state_dict()))
+        for each, optimizer in [(resumed, plain), (bare, optimizers[1])]:
+            oracle.replay(with_all_layers, each, 0, 1)
+            optimizer.step()
+        oracle.assert_close(resumed.layers[3].up.weight, bare.layers[3].up.weight, "the weight")
 
     run_ranks(body)
 

@@ -58,6 +58,18 @@ def test_mixed_precision(reduce_dtype):
 
 
 @in_ranks()
+def test_each_rank_turns_the_all_reduce_on_at_its_own_last_batch(rank, world):
+    def step(model, rank, number):
+        for batches_left in (1 - rank, -rank):
+            if isinstance(model, fsdp.FSDPModule):
+                model.set_requires_all_reduce(batches_left <= 0)
+            layerdrop(model, rank, number) if batches_left >= 0 else oracle.skip_backward(model)
+        return torch.zeros(())
+
+    oracle.train(Stack, step, replicas=2)
+
+
+@in_ranks()
 def test_clipping(rank, world):
     model, bare = oracle.twins(Stack)
     oracle.check_step(model, bare, layerdrop, 0)

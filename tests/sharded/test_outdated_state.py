@@ -17,7 +17,7 @@ pytestmark = oracle.needs_support
 dense = follow(lambda rank, step: range(DEPTH))
 
 
-@pytest.mark.parametrize("update", ["optimizer", "in place", "load_state_dict"])
+@pytest.mark.parametrize("update", ["optimizer", "in place", "foreach", "data", "load_state_dict"])
 @pytest.mark.parametrize("kept_by", ["no resharding", "unused prefetch"])
 def test_forward_before_an_update_leaves_no_outdated_weights(kept_by, update):
     def body(rank, world):
@@ -34,6 +34,11 @@ def test_forward_before_an_update_leaves_no_outdated_weights(kept_by, update):
                     elif update == "in place":
                         for param in parameters:
                             param.mul_(0.9)
+                    elif update == "foreach":
+                        torch._foreach_mul_(parameters, 0.9)
+                    elif update == "data":
+                        for param in parameters:
+                            param.data.mul_(0.9)
                     else:
                         each.load_state_dict({k: 0.9 * v for k, v in each.state_dict().items()})
                     each.zero_grad()
@@ -64,6 +69,23 @@ def test_zero_grad_between_forward_and_backward(rank, world):
         return oracle.backward(output)
 
     oracle.train(Stack, step, steps=2)
+
+
+@pytest.mark.parametrize("holder", ["container", "optimizer"])
+def test_zero_grad_of_any_holder_clears_gradients_that_wait(holder):
+    def body(rank, world):
+        model, bare = oracle.twins(Stack)
+        holders = {
+            "container": torch.nn.Sequential(torch.nn.Sequential(model)),
+            "optimizer": torch.optim.SGD(model.parameters()),
+        }
+        model.set_requires_gradient_sync(False)
+        dense(model, rank, 0)
+        holders[holder].zero_grad()
+        model.set_requires_gradient_sync(True)
+        oracle.check_step(model, bare, layerdrop, 0)
+
+    run_ranks(body, timeout=20)
 
 
 def fail_backward(model):
