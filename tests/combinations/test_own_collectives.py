@@ -314,7 +314,7 @@ def test_send_to_a_rank_whose_backward_has_not_begun(rank: Rank) -> None:
 @pytest.mark.parametrize("has_buffers", [False, True])
 def test_one_rank_checkpoints_a_wrapper_that_communicates(has_buffers, transport) -> None:
     def step(model: Any, index: int, number: int) -> None:
-        path = inserted(in_backward(partial(scaled_by_all, model, index)), 1)
+        path = inserted(lambda x: EditGradient.apply(x, partial(scaled_by_all, model, index)), 1)
         x = batch(index).requires_grad_()
         is_checkpointed = index == 0 and number == 4
         output = (

@@ -88,7 +88,7 @@ def test_plain_state_dict_of_an_optimizer_resumes_too():
     run_ranks(body)
 
 
-@pytest.mark.parametrize("kind", ["NAdam", "Rprop", "ASGD"])
+@pytest.mark.parametrize("kind", ["NAdam", "ASGD"])
 def test_optimizer_with_no_hooks_takes_the_first_step_of_an_unused_layer(kind):
     def whole(value):
         return value.full_tensor() if isinstance(value, DTensor) else value

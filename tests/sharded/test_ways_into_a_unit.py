@@ -102,7 +102,7 @@ def test_tied_head_that_runs_just_before_a_step_is_gathered_anew(rank, world):
     outputs = []
     for each in oracle.twins(lambda: WithOuterHead(is_tied=True), WithOuterHead.listed_units):
         optimizer, x = torch.optim.SGD(each.parameters(), lr=0.5), torch.ones(2, WIDTH)
-        oracle.backward(each.outer(each(x)))
+        each.outer(each(x)).square().mean().backward()
         with torch.no_grad():
             each.outer(x)
             optimizer.step()
@@ -166,5 +166,7 @@ def test_model_that_is_frozen_in_its_first_forward_under_mixed_precision(rank, w
     model.requires_grad_(False)
     oracle.backward(model(batch().requires_grad_()))
     model.requires_grad_(True)
-    oracle.check_step(model, bare, lambda m, *_: oracle.backward(m(batch())), 0, tolerance=1e-5)
+    oracle.check_step(
+        model, bare, lambda m, *_: oracle.backward(m(batch()).double()), 0, tolerance=1e-5
+    )
     assert all(param.grad.to_local().dtype == torch.float64 for param in model.parameters())
