@@ -50,11 +50,12 @@ auto locked(Result (*step)(const std::shared_ptr<Wrapper>&, Arguments...)) {
 }
 
 std::shared_ptr<Wrapper> make_wrapper(NamedTensors parameters, std::vector<int> slotted,
-                                      GroupPtr group, c10::Device home, int world_size, int origin,
-                                      Options options, std::shared_ptr<Connection> connection,
+                                      GroupPtr group, c10::Device comm_device, int world_size,
+                                      int constructor_call, Options options,
+                                      std::shared_ptr<Connection> connection,
                                       py::object callbacks) {
-  return Wrapper::make({std::move(parameters), std::move(slotted), std::move(group), home,
-                        world_size, origin, std::move(options)},
+  return Wrapper::make({std::move(parameters), std::move(slotted), std::move(group), comm_device,
+                        world_size, constructor_call, std::move(options)},
                        std::move(connection),
                        std::make_unique<PythonCallbacks>(std::move(callbacks)));
 }
@@ -207,9 +208,10 @@ void bind_wrapper(py::module_& module) {
       .value("TRAINS_NOTHING", ForwardKind::kTrainsNothing);
   py::class_<Wrapper, std::shared_ptr<Wrapper>>(module, "Wrapper")
       .def(py::init(&make_wrapper))
-      .def_readonly("serial", &Wrapper::serial)
+      .def_readonly("creation_order", &Wrapper::creation_order)
       .def_readonly("timer", &Wrapper::timer)
-      .def_property_readonly("number", [](const Wrapper& self) { return self.reducer.number(); })
+      .def_property_readonly("number_in_group",
+                             [](const Wrapper& self) { return self.reducer.number_in_group(); })
       .def_property_readonly("are_buffers_due", &Wrapper::are_buffers_due)
       .def_property_readonly("rank_name",
                              [](const Wrapper& self) { return self.connection->ranks.my_name(); })

@@ -19,14 +19,15 @@ Bits bits_of(const std::vector<int>& indices) {
 }  // namespace
 
 Reducer::Reducer(const NamedTensors& parameters, const std::vector<int>& slotted, GroupPtr group,
-                 c10::Device home, Connection& connection, Options options, Callbacks& callbacks)
+                 c10::Device comm_device, Connection& connection, Options options,
+                 Callbacks& callbacks)
     : connection_(connection),
       options_(std::move(options)),
       callbacks_(callbacks),
       registry_(parameters, options_.reduce_dtype),
-      group_(std::move(group), home, connection),
+      group_(std::move(group), comm_device, connection),
       transport_(make_transport("process_group", group_)),
-      schedule_(registry_.items(), bits_of(slotted), policy()),
+      schedule_(registry_.specs(), bits_of(slotted), policy()),
       buckets_(registry_, schedule_) {
   connection.in_flight.add_group(group_.process_group());
   // With one rank there is no order to keep.
@@ -37,7 +38,7 @@ Reducer::Reducer(const NamedTensors& parameters, const std::vector<int>& slotted
 }
 
 void Reducer::still_waiting(double seconds, int peer) {
-  connection_.check_not_dropped(number_);
+  connection_.check_not_dropped(number_in_group_);
   // Once the round is closing, a failure may be the next round's. The close message has this one's.
   if (open_ && round()->state() != RoundState::kEnded) {
     connection_.check_no_failure_before(round()->collectives(), open_->exchanges_before);
@@ -81,7 +82,7 @@ void Reducer::use_comm_hook(std::unique_ptr<c10d::CommHookInterface> hook, CommH
 
 Policy Reducer::policy() const {
   return transport_->policy({options_.bucket_bytes, registry_.is_all_on_cpu(), interconnect_,
-                             group_.uses_gloo_for(group_.home().type())});
+                             group_.uses_gloo_for(group_.comm_device().type())});
 }
 
 void Reducer::apply_policy() {
@@ -94,7 +95,7 @@ bool Reducer::allocates_lazily() const {
 }
 
 void Reducer::reserve_buckets() {
-  if (number_ > 0 && !open_ && !allocates_lazily()) buckets_.reserve(*transport_);
+  if (number_in_group_ > 0 && !open_ && !allocates_lazily()) buckets_.reserve(*transport_);
 }
 
 void Reducer::prepare_for_backward(bool is_capturing) {
@@ -134,7 +135,7 @@ TensorMover::Context Reducer::mover_context() {
 
 void Reducer::begin_no_sync_backward() {
   // A captured graph may use the buckets only if a round pins them.
-  if (open_ || no_sync_mover_ || number_ == 0 || is_capturing_) return;
+  if (open_ || no_sync_mover_ || number_in_group_ == 0 || is_capturing_) return;
   no_sync_mover_.emplace(mover_context(), RoundKind::kBackward, caller_streams_);
 }
 
@@ -150,7 +151,7 @@ void Reducer::open_round(RoundKind kind) {
   communicate([&] {
     open_.emplace(mover_context(), schedule_, kind, caller_streams_);
     if (!is_capturing_)
-      open_->tracking.emplace(connection_.in_flight, ledger_.rounds + 1, group_.home());
+      open_->tracking.emplace(connection_.in_flight, ledger_.rounds + 1, group_.comm_device());
   });
   closing_streams_.reset();
 }
@@ -234,7 +235,8 @@ bool Reducer::add_to_table(int id, const at::Tensor& gradient, TablePart part) {
   table.version_as_mean.reset();
   communicate([&] { open_->round.begin_accumulating(table.index); });
   // On trial, a table's slot is last in the layout, and its lookups are added to the dense part.
-  const bool travels_first = part == TablePart::kDense && schedule_.tables().split()[table.index];
+  const bool travels_first =
+      part == TablePart::kDense && schedule_.embedding_rows().split()[table.index];
   open_->mover.add_to_table(table, gradient, part,
                             travels_first ? round()->divisor_if_final(table.index) : std::nullopt);
   if (part == TablePart::kLookup) {
@@ -277,7 +279,7 @@ void Reducer::announce_failure() {
   connection_.announce_failure(round()->collectives());
 }
 
-Summary Reducer::close_round(uint16_t flags, const std::optional<Fault>& failure) {
+CloseMessage Reducer::close_round(uint16_t flags, const std::optional<Fault>& failure) {
   RECORD_USER_SCOPE("flexreduce::close");
   last_hold_reason_ = open_->round.hold_reason();
   Outcome outcome;
@@ -286,7 +288,7 @@ Summary Reducer::close_round(uint16_t flags, const std::optional<Fault>& failure
       const bool was_launching = may_misorder_collectives();
       outcome = open_->round.close(flags, failure);
       // If the devices are deadlocked, that can be raised only while the round lasts.
-      if (was_launching && outcome.merged.has(Summary::kOtherCommunication)) {
+      if (was_launching && outcome.merged.has(CloseMessage::kOtherCommunication)) {
         connection_.in_flight.note_possible_misorder();
         connection_.wait_for_collectives_in_flight();
       }
@@ -312,14 +314,14 @@ void Reducer::record(const Outcome& outcome) {
   measured.wait_seconds =
       seconds - std::max(open_->seconds_waited_before,
                          std::exchange(connection_.seconds_waited_at_last_close, seconds));
-  ledger_.add(outcome, schedule_.items(), measured);
+  ledger_.add(outcome, schedule_.specs(), measured);
   if (std::exchange(is_capturing_, false)) buckets_.pin();
   end_round();
   closing_streams_ = Streams::of_caller(registry_.devices());
 
   const bool is_full = transport_->has_run_out_of_memory();
   const bool left_the_cpu =
-      outcome.merged.has(Summary::kNewParameters) && !registry_.is_all_on_cpu();
+      outcome.merged.has(CloseMessage::kNewParameters) && !registry_.is_all_on_cpu();
   if (is_full || (left_the_cpu && transport_->abilities().needs_cpu_tensors)) {
     use_transport("process_group");
   }

@@ -27,14 +27,14 @@ class Reducer final : private Connection::Client {
  public:
   // `slotted` are the positions of the parameters that are expected to get dense gradients.
   Reducer(const NamedTensors& parameters, const std::vector<int>& slotted, GroupPtr group,
-          c10::Device home, Connection& connection, Options options, Callbacks& callbacks);
+          c10::Device comm_device, Connection& connection, Options options, Callbacks& callbacks);
 
   // Runs a step that involves other ranks, as Connection::run does.
   void communicate(c10::function_ref<void()> step) { connection_.run(*this, step); }
 
-  void take_number() { number_ = connection_.add_wrapper(); }
+  void take_number_in_group() { number_in_group_ = connection_.add_wrapper(); }
   // The wrapper's number, which is the same on every rank, or 0 before it has connected.
-  int number() const { return number_; }
+  int number_in_group() const { return number_in_group_; }
 
   // Every rank must make the same of these calls, before its next bucket is launched.
   void set_interconnect(Interconnect interconnect);
@@ -78,7 +78,7 @@ class Reducer final : private Connection::Client {
   // This rank's backward has raised, and the round is about to be closed.
   void announce_failure();
   // Returns what the ranks said in their close messages.
-  Summary close_round(uint16_t flags, const std::optional<Fault>& failure);
+  CloseMessage close_round(uint16_t flags, const std::optional<Fault>& failure);
   // Ends a round that will not close, because an earlier one raised or the ranks are out of step.
   void discard_round();
   const Round* round() const { return open_ ? &open_->round : nullptr; }
@@ -130,7 +130,7 @@ class Reducer final : private Connection::Client {
   Connection& connection_;
   const Options options_;
   Callbacks& callbacks_;
-  int number_ = 0;
+  int number_in_group_ = 0;
   Registry registry_;
   Group group_;
   std::unique_ptr<Transport> transport_;

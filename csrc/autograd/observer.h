@@ -11,8 +11,8 @@
 
 #include "autograd/casts.h"
 #include "autograd/forecast.h"
+#include "schedule/embedding_rows.h"
 #include "schedule/round_state.h"
-#include "schedule/tables.h"
 
 namespace flexreduce {
 

@@ -1,8 +1,9 @@
 // Finds the nodes of a backward that give an embedding table its gradient.
 //
 // Autograd sums what they give before the table's accumulator runs, at the very end of backward.
-// For a split table (see schedule/tables.h) a hook on each node takes that part out of the graph,
-// and adds it to `.grad` at once. A part that no hook takes still arrives through the accumulator.
+// For a split table (see schedule/embedding_rows.h) a hook on each node takes that part out of the
+// graph, and adds it to `.grad` at once. A part that no hook takes still arrives through the
+// accumulator.
 #pragma once
 
 #include <c10/util/FunctionRef.h>

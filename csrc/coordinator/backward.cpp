@@ -190,7 +190,7 @@ bool Backward::must_start_before_collective(const Wrappers& group) const {
 
 Backward::Participant& Backward::participant(const std::shared_ptr<Wrapper>& wrapper) {
   const auto is_older = [&](const Participant& each) {
-    return each.wrapper->serial < wrapper->serial;
+    return each.wrapper->creation_order < wrapper->creation_order;
   };
   const auto place = std::partition_point(participants_.begin(), participants_.end(), is_older);
   if (place != participants_.end() && place->wrapper == wrapper) return *place;

@@ -20,7 +20,7 @@ void advance_positions(const c10d::ProcessGroup& group) {
   std::set<Connection*> connections;
   const Wrappers wrappers = Wrapper::all();
   for (const auto& wrapper : wrappers) {
-    if (wrapper->reducer.number() > 0 && wrapper->has_all_ranks_in(group)) {
+    if (wrapper->reducer.number_in_group() > 0 && wrapper->has_all_ranks_in(group)) {
       connections.insert(wrapper->connection.get());
     }
   }

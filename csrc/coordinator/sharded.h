@@ -11,7 +11,7 @@
 #include <functional>
 #include <memory>
 
-#include "transport/group.h"
+#include "host/group.h"
 
 namespace flexreduce {
 

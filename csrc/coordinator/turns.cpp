@@ -12,7 +12,9 @@ struct Turn {
   TurnRequest merged;
 };
 
-bool is_connected(const std::shared_ptr<Wrapper>& wrapper) { return wrapper->reducer.number() > 0; }
+bool is_connected(const std::shared_ptr<Wrapper>& wrapper) {
+  return wrapper->reducer.number_in_group() > 0;
+}
 
 bool needs_turn(const Wrapper& wrapper) {
   return wrapper.connection->has_several_wrappers || wrapper.join_rules() ||
@@ -28,19 +30,19 @@ void serve_shards_until_all_have_come(const Wrapper& wrapper) {
 
 std::shared_ptr<Wrapper> with_number(const Wrappers& wrappers, int number) {
   for (const auto& wrapper : wrappers) {
-    if (wrapper->reducer.number() == number) return wrapper;
+    if (wrapper->reducer.number_in_group() == number) return wrapper;
   }
   throw Fault(Fault::kLost, c10::str("other ranks use wrapper ", number,
                                      ", in order of construction, which this rank has dropped"));
 }
 
 // Prefers a copy that the caller is about to use, and otherwise takes the newest.
-std::shared_ptr<Wrapper> copy_of(int origin, const Wrappers& own) {
+std::shared_ptr<Wrapper> copy_of(int constructor_call, const Wrappers& own) {
   Wrappers candidates = own;
   const Wrappers others = own.front()->all_on_group();
   candidates.insert(candidates.end(), others.rbegin(), others.rend());
   for (const auto& wrapper : candidates) {
-    if (!is_connected(wrapper) && wrapper->origin == origin) return wrapper;
+    if (!is_connected(wrapper) && wrapper->constructor_call == constructor_call) return wrapper;
   }
   throw Fault(Fault::kLost,
               c10::str("other ranks use a copy of a wrapper that ",
@@ -87,13 +89,13 @@ TurnRequest request_for_rounds(const Wrappers& ready) {
   TurnRequest request;
   for (const auto& wrapper : ready) {
     if (is_connected(wrapper)) {
-      request.rounds.set(wrapper->reducer.number());
+      request.rounds.set(wrapper->reducer.number_in_group());
       const Round* const round = wrapper->reducer.round();
       if (round && round->kind() == RoundKind::kAuxiliary) {
-        request.auxiliary_rounds.set(wrapper->reducer.number());
+        request.auxiliary_rounds.set(wrapper->reducer.number_in_group());
       }
     } else {
-      request.copies.set(wrapper->origin);
+      request.copies.set(wrapper->constructor_call);
     }
   }
   for (int number = 1; number <= ready.front()->connection->wrapper_count(); ++number) {
@@ -108,12 +110,12 @@ void ask_for(const std::shared_ptr<Wrapper>& wrapper, TurnDecision::Step step,
   for (;;) {
     TurnRequest request;
     if (is_connected(wrapper)) {
-      fill(request, wrapper->reducer.number());
+      fill(request, wrapper->reducer.number_in_group());
     } else {
-      request.copies.set(wrapper->origin);
+      request.copies.set(wrapper->constructor_call);
     }
     const TurnDecision decision = take_turn({wrapper}, request).decision;
-    if (decision.step == step && decision.wrapper == wrapper->reducer.number()) return;
+    if (decision.step == step && decision.wrapper == wrapper->reducer.number_in_group()) return;
   }
 }
 
@@ -197,7 +199,7 @@ void start_first_round(const Wrappers& open, Urgency urgency) {
 }
 
 bool is_only_possible_round(const Wrapper& wrapper) {
-  return wrapper.reducer.number() > 0 && !needs_turn(wrapper) &&
+  return wrapper.reducer.number_in_group() > 0 && !needs_turn(wrapper) &&
          wrapper.all_on_group().size() == Wrapper::all().size();
 }
 
@@ -221,7 +223,7 @@ void run_round_by_hand(const std::shared_ptr<Wrapper>& wrapper) {
   }
   wrapper->reducer.registry().copy_overlapping_gradients();
   const auto discard = c10::make_scope_exit([&] { wrapper->reducer.discard_round(); });
-  wrapper->open_round(RoundKind::kByHand, HoldReason::kNoBackward);
+  wrapper->open_round(RoundKind::kSyncGradients, HoldReason::kNoBackward);
   close_rounds({wrapper}, std::nullopt);
   wrapper->after_round();
 }

@@ -1,4 +1,4 @@
-// Tells `_unaveraged.py` what it needs to notice gradients that are applied without a round.
+// Tells `unaveraged.py` what it needs to notice gradients that are applied without a round.
 #pragma once
 
 #include <ATen/core/dispatch/Dispatcher.h>

@@ -16,20 +16,20 @@ struct WrapperList {
 
   std::mutex mutex;
   std::vector<std::weak_ptr<Wrapper>> wrappers;
-  std::atomic<uint64_t> next_serial = 0;
+  std::atomic<uint64_t> next_creation_order = 0;
 };
 
 }  // namespace
 
 Wrapper::Wrapper(Setup setup, std::shared_ptr<Connection> shared, std::unique_ptr<Callbacks> own)
-    : serial(WrapperList::get().next_serial++),
+    : creation_order(WrapperList::get().next_creation_order++),
       world_size(setup.world_size),
-      origin(setup.origin),
+      constructor_call(setup.constructor_call),
       connection(std::move(shared)),
       callbacks(std::move(own)),
-      reducer(setup.parameters, setup.slotted, std::move(setup.group), setup.home, *connection,
-              std::move(setup.options), *callbacks),
-      timer(setup.home) {}
+      reducer(setup.parameters, setup.slotted, std::move(setup.group), setup.comm_device,
+              *connection, std::move(setup.options), *callbacks),
+      timer(setup.comm_device) {}
 
 std::shared_ptr<Wrapper> Wrapper::make(Setup setup, std::shared_ptr<Connection> connection,
                                        std::unique_ptr<Callbacks> callbacks) {
@@ -48,7 +48,8 @@ std::shared_ptr<Wrapper> Wrapper::make(Setup setup, std::shared_ptr<Connection> 
 Wrapper::~Wrapper() {
   // This thread may hold the GIL, so it must not wait. The news only spares peers their timeout.
   const std::unique_lock lock(connection->mutex, std::try_to_lock);
-  if (lock && reducer.number() > 0) connection->announce_dropped(reducer.number());
+  if (lock && reducer.number_in_group() > 0)
+    connection->announce_dropped(reducer.number_in_group());
 }
 
 Wrappers Wrapper::all() {
@@ -79,7 +80,8 @@ bool Wrapper::has_other_wrappers() const {
   const Wrappers others = all_on_group();
   return std::any_of(others.begin(), others.end(), [this](const auto& other) {
     // An unused copy of this wrapper, as for an average of its weights, is not worth a turn a step.
-    return other.get() != this && (other->reducer.number() > 0 || other->origin != origin);
+    return other.get() != this &&
+           (other->reducer.number_in_group() > 0 || other->constructor_call != constructor_call);
   });
 }
 
@@ -87,7 +89,7 @@ void Wrapper::finish_connecting() {
   reducer.communicate([&] {
     connection->has_several_wrappers = connection->channel().greatest(has_other_wrappers());
   });
-  reducer.take_number();
+  reducer.take_number_in_group();
 }
 
 void Wrapper::update_parameters(const NamedTensors& parameters) {
@@ -146,7 +148,7 @@ void Wrapper::prepare_for_backward(bool is_capturing) {
 }
 
 void Wrapper::broadcast_buffers(int source, const TurnRequest& merged) {
-  are_buffers_due_ = merged.buffers_stay_due[reducer.number()];
+  are_buffers_due_ = merged.buffers_stay_due[reducer.number_in_group()];
   // A rank that asked for another wrapper's buffers has not looked at these.
   const bool may_have_changed = merged.may_have_changed_buffers || merged.buffers.count() > 1;
   callbacks->broadcast_buffers(source, current_task() != kNoTask, may_have_changed);
@@ -169,7 +171,7 @@ void Wrapper::open_round(RoundKind kind, HoldReason reason) {
                     "FlexDDP. Run a forward for each backward, or add the losses");
   }
   // A round by hand may stand in for an auxiliary one, which only its close will show.
-  const bool may_be_auxiliary = kind == RoundKind::kAuxiliary || kind == RoundKind::kByHand;
+  const bool may_be_auxiliary = kind == RoundKind::kAuxiliary || kind == RoundKind::kSyncGradients;
   earlier_means_ =
       may_be_auxiliary && has_comm_hook() ? EarlierMeans(reducer.registry()) : EarlierMeans();
   timer.enter(StepPhase::kBackward);
@@ -249,7 +251,7 @@ void Wrapper::start_round(const TurnRequest& merged, HoldReason reason) {
   const int divided_by = has_comm_hook() ? connection->ranks.size() : divisor;
   if (divided_by != active_ranks) {
     scale_means_for_joined_ranks(static_cast<double>(divided_by) / active_ranks,
-                                 merged.auxiliary_rounds[reducer.number()]);
+                                 merged.auxiliary_rounds[reducer.number_in_group()]);
   }
   reducer.start_round(divisor, reason);
 }
@@ -281,30 +283,32 @@ void Wrapper::scale_means_for_joined_ranks(double factor, bool is_auxiliary) {
 
 void Wrapper::close_round(const std::optional<Fault>& failure) {
   const RoundKind kind = reducer.round()->kind();
-  Summary mine;
-  mine.set_if(Summary::kKeepBuffers, !wants_buffers_ && kind != RoundKind::kJoined);
-  mine.set_if(Summary::kHasOtherWrappers, has_other_wrappers());
-  mine.set_if(Summary::kHasDigest, !digest_.empty());
+  CloseMessage mine;
+  mine.set_if(CloseMessage::kKeepBuffers, !wants_buffers_ && kind != RoundKind::kJoined);
+  mine.set_if(CloseMessage::kHasOtherWrappers, has_other_wrappers());
+  mine.set_if(CloseMessage::kHasDigest, !digest_.empty());
   // Only some ranks may have a wrapper on another group, and those would not start early.
   const bool has_other_groups = all_on_group().size() < all().size();
-  mine.set_if(Summary::kInnerRoundIsUnpredictable, !take_inner_steadiness() || has_other_groups);
+  mine.set_if(CloseMessage::kInnerRoundIsUnpredictable,
+              !take_inner_steadiness() || has_other_groups);
   may_start_in_inner_task_ = false;
   unused_.add_flags(mine, kind);
   UnusedParameters unused = std::exchange(unused_, {});  // After an error nothing is awaited.
   const EarlierMeans earlier_means = std::exchange(earlier_means_, {});
-  const Summary merged = reducer.close_round(mine.flags, failure);
-  if (merged.has(Summary::kAuxiliary) && has_comm_hook()) {
+  const CloseMessage merged = reducer.close_round(mine.flags, failure);
+  if (merged.has(CloseMessage::kAuxiliary) && has_comm_hook()) {
     reducer.communicate([&] { earlier_means.restore(reducer.registry(), connection->channel()); });
   }
   // The ranks must agree on this, since a collective launches buckets only in a started round.
-  may_start_in_inner_task_ = !merged.has(Summary::kInnerRoundIsUnpredictable) &&
-                             merged.collectives == 0 && !merged.has(Summary::kOtherCommunication);
+  may_start_in_inner_task_ = !merged.has(CloseMessage::kInnerRoundIsUnpredictable) &&
+                             merged.collectives == 0 &&
+                             !merged.has(CloseMessage::kOtherCommunication);
   unused.learn(merged);
   unused_ = unused;
-  if (merged.has(Summary::kHasDigest)) exchange_digests();
+  if (merged.has(CloseMessage::kHasDigest)) exchange_digests();
   note_shared_means();
-  are_buffers_due_ = !merged.has(Summary::kKeepBuffers);
-  connection->has_several_wrappers = merged.has(Summary::kHasOtherWrappers);
+  are_buffers_due_ = !merged.has(CloseMessage::kKeepBuffers);
+  connection->has_several_wrappers = merged.has(CloseMessage::kHasOtherWrappers);
   connection->allows_turns_in_backward = reducer.schedule().can_order_communication();
 }
 

@@ -35,10 +35,10 @@ class Wrapper final : public Observer {
     NamedTensors parameters;
     std::vector<int> slotted;  // As for the Reducer.
     GroupPtr group;
-    c10::Device home;
+    c10::Device comm_device;
     int world_size;  // Of the default group.
     // Numbers the calls of FlexDDP's constructor on this group. A copy keeps its original's.
-    int origin;
+    int constructor_call;
     Options options;
   };
 
@@ -100,13 +100,13 @@ class Wrapper final : public Observer {
   // Returns the ids that the backward reached outside a round.
   std::vector<int> end_backward(bool has_had_round);
 
-  // For `_unaveraged.py`. The next round compares the digest with the other ranks'.
+  // For `unaveraged.py`. The next round compares the digest with the other ranks'.
   void set_digest(std::string digest) { digest_ = std::move(digest); }
   int64_t rounds_opened() const { return rounds_opened_; }
 
-  const uint64_t serial;  // In the order of construction, on this rank alone.
+  const uint64_t creation_order;  // In the order of construction, on this rank alone.
   const int world_size;
-  const int origin;
+  const int constructor_call;
   const std::shared_ptr<Connection> connection;
   const std::unique_ptr<Callbacks> callbacks;
   Reducer reducer;

@@ -142,19 +142,19 @@ int Registry::place_of(c10::Device device) {
   return static_cast<int>(place);
 }
 
-std::vector<Item> Registry::items() {
-  std::vector<Item> items;
+std::vector<GradientSpec> Registry::specs() {
+  std::vector<GradientSpec> specs;
   for (const Parameter* parameter : indexed_) {
     const Signature& signature = parameter->signature;
     const bool is_table = signature.sizes.size() == 2 && signature.strides[1] == 1 &&
                           signature.strides[0] == signature.sizes[1] &&
                           !c10::isComplexType(signature.dtype) && has_own_memory(parameter->tensor);
-    items.push_back({place_of(signature.device) << 8 | static_cast<int>(signature.dtype),
+    specs.push_back({place_of(signature.device) << 8 | static_cast<int>(signature.dtype),
                      signature.real_count,
                      static_cast<int>(c10::elementSize(wire_dtype(signature))),
                      is_table ? signature.sizes[0] : 0, layer_of(parameter->name)});
   }
-  return items;
+  return specs;
 }
 
 std::string Registry::describe(const Signature& signature) {

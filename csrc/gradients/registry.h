@@ -44,7 +44,7 @@ class Registry {
   c10::ScalarType wire_dtype(const Signature& signature) const {
     return reduce_dtype_.value_or(signature.real_dtype());
   }
-  std::vector<Item> items();
+  std::vector<GradientSpec> specs();
   // The same text on ranks that differ only in which cards they use.
   std::string describe(const Signature& signature);
 

@@ -68,10 +68,10 @@ class TensorMover final : public GradientMover {
   void pack_early(int bucket) override;
   void pack_divided(int bucket, const Bits& sure_to_travel, int divisor) override;
   void launch(int bucket, const Plan& plan, int divisor) override;
-  std::optional<std::string> summarise(Summary& summary) override;
+  std::optional<std::string> fill_close_message(CloseMessage& message) override;
   void do_own_share() override { transport_->do_own_share(); }
   void publish(const Bits& slots) override;
-  std::vector<Item> agree_on_new_parameters() override;
+  std::vector<GradientSpec> agree_on_new_parameters() override;
   Bits rows_looked_up(int table) override;
   void sum_rows(const Rows& rows, int divisor) override;
   void repair(const Bits& dense, const Bits& sparse, int divisor) override;

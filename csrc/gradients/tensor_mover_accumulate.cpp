@@ -66,7 +66,7 @@ void TensorMover::move_to_slot(Parameter& parameter) {
       BucketStorage::lender_of(gradient))
     return;
   const int64_t capacity = schedule_.policy().sizes.capacities.back();
-  if (schedule_.items()[parameter.index].bytes() < capacity / kMostKernelsPerBucket) return;
+  if (schedule_.specs()[parameter.index].bytes() < capacity / kMostKernelsPerBucket) return;
   move_to_slots(layout().bucket_of(parameter.index), {parameter.index});
 }
 

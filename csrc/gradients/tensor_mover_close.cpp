@@ -58,7 +58,7 @@ at::Tensor add_parts(const at::Tensor& first, const at::Tensor& second) {
 
 }  // namespace
 
-std::optional<std::string> TensorMover::summarise(Summary& summary) {
+std::optional<std::string> TensorMover::fill_close_message(CloseMessage& message) {
   std::optional<std::string> error;
   const auto refuse = [&](const Parameter& parameter, const char* what) {
     error =
@@ -66,7 +66,7 @@ std::optional<std::string> TensorMover::summarise(Summary& summary) {
   };
   const Abilities abilities = transport_->abilities();
   const Parameter* updated = nullptr;
-  summary.set_if(Summary::kNewParameters, !has_joined_ && registry_.has_new_parameters());
+  message.set_if(CloseMessage::kNewParameters, !has_joined_ && registry_.has_new_parameters());
   for (int index = 0; index < registry_.size() && !has_joined_; ++index) {
     registry_.prefetch(index);
     if (const size_t ahead = index + 8; ahead < entries_.size()) {
@@ -83,7 +83,7 @@ std::optional<std::string> TensorMover::summarise(Summary& summary) {
     }
     const at::Tensor& gradient = parameter.grad();
     if (entry.sent.defined()) {
-      summary.sent.set(index);
+      message.sent.set(index);
       if (entry.has_changed() || !(entry.is_aside || gradient.is_same(entry.sent))) {
         refuse(parameter,
                " was changed during backward, after it had been sent. Change it after backward "
@@ -96,10 +96,10 @@ std::optional<std::string> TensorMover::summarise(Summary& summary) {
     Streams::protect(gradient);  // The repair reads it on this stream, and then frees it.
     if (averaged_[index]) continue;
     if (has_only_rows(parameter)) {
-      summary.only_rows.set(index);
+      message.only_rows.set(index);
       continue;
     }
-    (gradient.is_sparse() ? summary.sparse : summary.leftover).set(index);
+    (gradient.is_sparse() ? message.sparse : message.leftover).set(index);
     if (!abilities.allows_repair && !gradient.is_sparse() && layout().slotted()[index]) {
       refuse(parameter,
              " arrived after its bucket had gone to the comm hook, which can run only once per "
@@ -107,8 +107,8 @@ std::optional<std::string> TensorMover::summarise(Summary& summary) {
              "remove the hook");
     }
   }
-  for (const auto& entry : lookups_) summary.looked_up.set(entry.first);
-  if (abilities.averages_beyond_group) add_slots_of_other_replicas(summary.sent);
+  for (const auto& entry : lookups_) message.looked_up.set(entry.first);
+  if (abilities.averages_beyond_group) add_slots_of_other_replicas(message.sent);
   if (updated && connection_.ranks.size() > 1) {
     error =
         c10::str("parameter '", updated->name, "' was changed during backward on ",
@@ -188,10 +188,10 @@ void TensorMover::check_can_receive(const Parameter& parameter) const {
                        "every rank"));
 }
 
-std::vector<Item> TensorMover::agree_on_new_parameters() {
+std::vector<GradientSpec> TensorMover::agree_on_new_parameters() {
   registry_.agree_on_new_parameters(connection_.channel());
   entries_.resize(registry_.size());
-  return registry_.items();
+  return registry_.specs();
 }
 
 void TensorMover::repair(const Bits& dense, const Bits& sparse, int divisor) {
@@ -199,7 +199,7 @@ void TensorMover::repair(const Bits& dense, const Bits& sparse, int divisor) {
   const double scale = 1.0 / divisor;
   const at::NoGradGuard no_grad;
   std::map<int, std::vector<int>> by_kind;
-  dense.for_each([&](int index) { by_kind[schedule_.items()[index].kind].push_back(index); });
+  dense.for_each([&](int index) { by_kind[schedule_.specs()[index].kind].push_back(index); });
   for (const auto& kind : by_kind) repair_dense(kind.second, scale);
 
   sparse.for_each([&](int index) {

@@ -55,14 +55,14 @@ bool TensorMover::has_only_rows(Parameter& parameter) const {
 
 Bits TensorMover::rows_looked_up(int table) {
   const auto lookups = lookups_.find(table);
-  return lookups == lookups_.end() ? Bits() : lookups->second.rows(schedule_.items()[table].rows);
+  return lookups == lookups_.end() ? Bits() : lookups->second.rows(schedule_.specs()[table].rows);
 }
 
 void TensorMover::sum_rows(const Rows& rows, int divisor) {
   RECORD_USER_SCOPE("flexreduce::rows");
   const at::NoGradGuard no_grad;
   std::map<int, Rows> by_kind;
-  for (const auto& entry : rows) by_kind[schedule_.items()[entry.first].kind].insert(entry);
+  for (const auto& entry : rows) by_kind[schedule_.specs()[entry.first].kind].insert(entry);
   lookups_.clear();
   for (const auto& kind : by_kind) sum_rows_of_one_kind(kind.second, 1.0 / divisor);
 }

@@ -1,7 +1,7 @@
 // The collectives that a round, or a sharded pass, has queued on a device.
 //
 // A host that reads a tensor behind one of them blocks inside the device's driver, where no code of
-// ours runs. So another thread (_abort_watch.py) looks at this list, and aborts the groups if a
+// ours runs. So another thread (abort_watch.py) looks at this list, and aborts the groups if a
 // rank is lost. An aborted collective leaves garbage in its output. The groups are therefore
 // aborted only while a `Tracking` exists, whose owner checks `abort_reason` after destroying it,
 // and raises.
@@ -14,7 +14,7 @@
 #include <map>
 #include <mutex>
 
-#include "transport/group.h"
+#include "host/group.h"
 
 namespace flexreduce {
 

@@ -72,8 +72,8 @@ void Connection::connect_sockets(const std::vector<int>& outgoing,
   channel_ = std::move(sockets);
 }
 
-void Connection::connect_through_group(GroupPtr group, c10::Device home) {
-  channel_ = std::make_unique<GroupChannel>(ranks, Group(std::move(group), home, *this));
+void Connection::connect_through_group(GroupPtr group, c10::Device comm_device) {
+  channel_ = std::make_unique<GroupChannel>(ranks, Group(std::move(group), comm_device, *this));
 }
 
 int Connection::add_wrapper() { return ++wrapper_count_; }

@@ -8,10 +8,10 @@
 #include <thread>
 
 #include "host/collectives_in_flight.h"
+#include "host/group.h"
 #include "host/position.h"
 #include "host/socket_channel.h"
 #include "timing/step_timer.h"
-#include "transport/group.h"
 
 namespace flexreduce {
 
@@ -28,7 +28,7 @@ class Connection final : public WaitMonitor {
   ~Connection() override;
 
   void connect_sockets(const std::vector<int>& outgoing, const std::vector<int>& incoming);
-  void connect_through_group(GroupPtr group, c10::Device home);
+  void connect_through_group(GroupPtr group, c10::Device comm_device);
   bool is_connected() const { return channel_ != nullptr; }
   Channel& channel() { return *channel_; }
   int64_t exchanges() const { return channel_ ? channel_->exchanges() : 0; }

@@ -1,7 +1,7 @@
 #pragma once
 
+#include "host/group.h"
 #include "schedule/channel.h"
-#include "transport/group.h"
 
 namespace flexreduce {
 

@@ -13,11 +13,11 @@ namespace flexreduce {
 class ChannelClient final : public Connection::Client {
  public:
   // `reporter` has the methods `still_waiting(seconds, peer)` and `describe_absent_ranks()`.
-  ChannelClient(std::shared_ptr<Connection> connection, GroupPtr group, c10::Device home,
+  ChannelClient(std::shared_ptr<Connection> connection, GroupPtr group, c10::Device comm_device,
                 pybind11::object reporter)
       : connection_(std::move(connection)),
         reporter_(std::move(reporter)),
-        group_(std::move(group), home, *connection_) {
+        group_(std::move(group), comm_device, *connection_) {
     connection_->in_flight.add_group(group_.process_group());
   }
 
@@ -27,7 +27,7 @@ class ChannelClient final : public Connection::Client {
   }
 
   void begin_tracking(int64_t round) {
-    tracking_.emplace(connection_->in_flight, round, group_.home());
+    tracking_.emplace(connection_->in_flight, round, group_.comm_device());
   }
   void end_tracking() { tracking_.reset(); }
 

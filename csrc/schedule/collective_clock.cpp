@@ -26,16 +26,17 @@ uint32_t CollectiveClock::position(int bucket) const {
   return ready_at(bucket) + is_last_before_collective;
 }
 
-void CollectiveClock::learn(const Summary& merged) {
+void CollectiveClock::learn(const CloseMessage& merged) {
   // The counts differ if a rank that skips backward issues the model's collectives by hand.
-  if (merged.has(Summary::kOtherCommunication) || merged.fewest_collectives < merged.collectives) {
+  if (merged.has(CloseMessage::kOtherCommunication) ||
+      merged.fewest_collectives < merged.collectives) {
     // Launching beside such communication can deadlock NCCL, so one that returns is held for
     // longer.
     if (!expects_other_communication()) rounds_to_hold_ *= 4;
     other_communication_until_ = rounds_ + rounds_to_hold_;
   }
   if (++rounds_ % kRoundsPerWindow == 0) older_ = std::exchange(newer_, {});
-  if (!merged.has(Summary::kError)) collectives_in_last_round_ = merged.collectives;
+  if (!merged.has(CloseMessage::kError)) collectives_in_last_round_ = merged.collectives;
   newer_.has_collectives |= merged.collectives > 0;
   merge_maxima(newer_.positions, merged.ready_at);
 }

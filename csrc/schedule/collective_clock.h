@@ -8,7 +8,7 @@
 // count at which the bucket became ready on any rank in the last 16 to 32 rounds, or one more.
 #pragma once
 
-#include "schedule/summary.h"
+#include "schedule/close_message.h"
 
 namespace flexreduce {
 
@@ -20,7 +20,7 @@ class CollectiveClock {
   // Whether recent rounds had communication that gives the ranks no shared count.
   bool expects_other_communication() const { return rounds_ < other_communication_until_; }
 
-  void learn(const Summary& merged);
+  void learn(const CloseMessage& merged);
   // For a new layout. If collectives are expected, its buckets are not due before the close.
   void forget_positions();
 

@@ -4,7 +4,7 @@
 
 namespace flexreduce {
 
-void Layout::append(const std::vector<int>& order, const std::vector<Item>& items,
+void Layout::append(const std::vector<int>& order, const std::vector<GradientSpec>& specs,
                     const BucketSizes& sizes) {
   struct Draft {
     std::vector<int> parameters;
@@ -14,14 +14,14 @@ void Layout::append(const std::vector<int>& order, const std::vector<Item>& item
   };
   size_t tail = order.size();
   for (int64_t bytes = 0; sizes.last > 0 && tail > 0 && bytes < sizes.last;) {
-    bytes += items[order[tail - 1]].bytes();
+    bytes += specs[order[tail - 1]].bytes();
     if (bytes <= sizes.last || tail == order.size()) --tail;
   }
 
   // The last gradient is left out. It is often an embedding table's, which takes no time to
   // compute.
   int64_t remainder = 0;
-  for (size_t at = 0; at + 1 < order.size(); ++at) remainder += items[order[at]].bytes();
+  for (size_t at = 0; at + 1 < order.size(); ++at) remainder += specs[order[at]].bytes();
   const auto capacity_at = [&](size_t position) {
     const int64_t capacity = sizes.capacities[std::min(position, sizes.capacities.size() - 1)];
     if (sizes.most_share_of_remainder == 1) return capacity;
@@ -32,43 +32,43 @@ void Layout::append(const std::vector<int>& order, const std::vector<Item>& item
   std::vector<Draft> drafts;
   std::map<int, size_t> filling;  // By kind.
   for (size_t at = 0; at < order.size(); ++at) {
-    const Item& item = items[order[at]];
+    const GradientSpec& spec = specs[order[at]];
     if (at == tail) filling.clear();
-    const auto found = filling.find(item.kind);
-    // A bucket closes before the item that would overfill it, unless it would be nearly empty.
+    const auto found = filling.find(spec.kind);
+    // A bucket closes before the spec that would overfill it, unless it would be nearly empty.
     const auto has_room = [&](const Draft& draft) {
       if (draft.parameters.size() >= sizes.most_slots) return false;
-      return draft.bytes + item.bytes() <= draft.capacity || draft.bytes < draft.capacity / 16;
+      return draft.bytes + spec.bytes() <= draft.capacity || draft.bytes < draft.capacity / 16;
     };
     if (found == filling.end() || !has_room(drafts[found->second])) {
       const size_t position = buckets_.size() + drafts.size();
-      filling[item.kind] = drafts.size();
+      filling[spec.kind] = drafts.size();
       drafts.emplace_back().capacity = capacity_at(position);
     }
-    Draft& draft = drafts[filling[item.kind]];
+    Draft& draft = drafts[filling[spec.kind]];
     draft.parameters.push_back(order[at]);
-    draft.bytes += item.bytes();
+    draft.bytes += spec.bytes();
     draft.complete_at = at;
-    remainder -= item.bytes();
+    remainder -= spec.bytes();
   }
 
   std::sort(drafts.begin(), drafts.end(),
             [](const Draft& a, const Draft& b) { return a.complete_at < b.complete_at; });
-  slots_.resize(items.size());
-  for (const Draft& draft : drafts) add_bucket(draft.parameters, items, sizes.alignment);
+  slots_.resize(specs.size());
+  for (const Draft& draft : drafts) add_bucket(draft.parameters, specs, sizes.alignment);
 }
 
-void Layout::add_bucket(const std::vector<int>& parameters, const std::vector<Item>& items,
+void Layout::add_bucket(const std::vector<int>& parameters, const std::vector<GradientSpec>& specs,
                         int alignment) {
-  Bucket bucket{parameters, 0, items[parameters.front()].element_bytes};
+  Bucket bucket{parameters, 0, specs[parameters.front()].element_bytes};
   const int64_t step = std::max(1, alignment / bucket.element_bytes);
   int index_in_bucket = 0;
   for (int parameter : parameters) {
     const int64_t offset = (bucket.count + step - 1) / step * step;
     slots_[parameter] = {static_cast<int>(buckets_.size()), index_in_bucket++, offset,
-                         items[parameter].count};
+                         specs[parameter].count};
     slotted_.set(parameter);
-    bucket.count = offset + items[parameter].count;
+    bucket.count = offset + specs[parameter].count;
   }
   buckets_.push_back(std::move(bucket));
 }

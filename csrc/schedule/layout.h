@@ -10,7 +10,7 @@
 namespace flexreduce {
 
 // All that a layout needs to know of a parameter. Only equal kinds share a bucket.
-struct Item {
+struct GradientSpec {
   int kind;
   int64_t count;
   int element_bytes;
@@ -47,7 +47,7 @@ struct Bucket {
 class Layout {
  public:
   // Adds buckets for the parameters in `order`, which is the order of their expected arrival.
-  void append(const std::vector<int>& order, const std::vector<Item>& items,
+  void append(const std::vector<int>& order, const std::vector<GradientSpec>& specs,
               const BucketSizes& sizes);
 
   const std::vector<Bucket>& buckets() const { return buckets_; }
@@ -59,7 +59,7 @@ class Layout {
   double delay(const std::vector<int>& arrivals) const;
 
  private:
-  void add_bucket(const std::vector<int>& parameters, const std::vector<Item>& items,
+  void add_bucket(const std::vector<int>& parameters, const std::vector<GradientSpec>& specs,
                   int alignment);
 
   std::vector<Bucket> buckets_;

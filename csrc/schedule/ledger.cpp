@@ -20,22 +20,23 @@ void Ledger::note_mark(int index) {
   ++earlier_marks_[index];
 }
 
-void Ledger::add(const Outcome& outcome, const std::vector<Item>& items, RoundStats measured) {
+void Ledger::add(const Outcome& outcome, const std::vector<GradientSpec>& specs,
+                 RoundStats measured) {
   last = measured;
   last.wait_seconds += std::exchange(earlier_wait_seconds_, 0);
   last.buckets_launched = outcome.buckets;
   last.buckets_launched_early = outcome.early_buckets;
-  usage.resize(items.size());
-  earlier_marks_.resize(items.size());
-  const auto used = [](const Summary& by) {
+  usage.resize(specs.size());
+  earlier_marks_.resize(specs.size());
+  const auto used = [](const CloseMessage& by) {
     return by.sent | by.leftover | by.sparse | by.only_rows;
   };
   const Bits anywhere = used(outcome.merged), here = used(outcome.mine);
-  for (size_t index = 0; index < items.size(); ++index) {
-    const int64_t bytes = items[index].bytes();
+  for (size_t index = 0; index < specs.size(); ++index) {
+    const int64_t bytes = specs[index].bytes();
     int64_t sent = outcome.travelled[index] * bytes;
     if (const auto rows = outcome.rows.find(static_cast<int>(index)); rows != outcome.rows.end()) {
-      sent += bytes / items[index].rows * rows->second.count();
+      sent += bytes / specs[index].rows * rows->second.count();
     }
     const int64_t repaired = outcome.repaired[index] * bytes;
     const int64_t skipped = std::max<int64_t>(0, outcome.slotted[index] * bytes - sent - repaired);

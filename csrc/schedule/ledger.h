@@ -30,7 +30,7 @@ struct Usage {
 
 class Ledger {
  public:
-  void add(const Outcome& outcome, const std::vector<Item>& items, RoundStats measured);
+  void add(const Outcome& outcome, const std::vector<GradientSpec>& specs, RoundStats measured);
   // These happen between rounds, and are added with the next one.
   void note_mark(int index);
   void note_wait(double seconds) { earlier_wait_seconds_ += seconds; }

@@ -33,7 +33,7 @@ void Round::start(Channel& channel, int divisor, HoldReason reason) {
   hold_reason_ = is_own_reason_first || shared_reason == HoldReason::kNone ? reason : shared_reason;
 
   pending_.assign(bucket_count(), 0);
-  awaited_.assign(schedule_.items().size(), 0);
+  awaited_.assign(schedule_.specs().size(), 0);
   Bits expected;
   for (int parameter : expected_) {
     const int bucket = schedule_.layout().bucket_of(parameter);
@@ -80,7 +80,7 @@ void Round::mark_ready(int parameter) {
   if (state == RoundState::kWaiting || bucket < 0) return;
   if (channel_->is_running()) channel_->progress();
   if (--pending_[bucket] == 0) ++filled_buckets_;
-  if (schedule_.items()[parameter].bytes() >= schedule_.policy().least_bytes_to_pack_on_arrival &&
+  if (schedule_.specs()[parameter].bytes() >= schedule_.policy().least_bytes_to_pack_on_arrival &&
       divisor_if_final(parameter)) {
     Bits alone;
     alone.set(parameter);
@@ -141,17 +141,17 @@ void Round::pack_ready_buckets() {
 
 void Round::note_ready_at(int parameter) {
   if (collectives_ == 0) return;
-  ready_at_.resize(schedule_.items().size());
+  ready_at_.resize(schedule_.specs().size());
   ready_at_[parameter] = collectives_;
 }
 
 // One operator computes the gradients of a layer's weight and bias, so nothing lies between them.
 void Round::note_overlap(int parameter) {
   if (overlapped_buckets_ == next_bucket_) return;
-  const std::vector<Item>& items = schedule_.items();
+  const std::vector<GradientSpec>& specs = schedule_.specs();
   const int previous = arrivals_.empty() ? parameter : arrivals_.back();
-  const bool is_same_layer = previous != parameter && items[parameter].layer != 0 &&
-                             items[parameter].layer == items[previous].layer;
+  const bool is_same_layer = previous != parameter && specs[parameter].layer != 0 &&
+                             specs[parameter].layer == specs[previous].layer;
   if (!is_same_layer) overlapped_buckets_ = next_bucket_;
 }
 
@@ -203,7 +203,7 @@ const Plan& Round::agreed_plan() {
   if (!plan_) plan_ = schedule_.standing_plan();
   if (!plan_) {
     if (!channel_->is_running()) ask_for_plan(mover_.with_gradient());
-    plan_ = schedule_.plan_for(Holders::decode(channel_->finish(), schedule_.items().size()));
+    plan_ = schedule_.plan_for(Holders::decode(channel_->finish(), schedule_.specs().size()));
   }
   return *plan_;
 }

@@ -35,13 +35,13 @@ class GradientMover {
   // Sends a bucket's planned slots. What reaches them afterwards is left over.
   virtual void launch(int bucket, const Plan& plan, int divisor) = 0;
   // Fills in the sets, and the flag for new parameters. Returns a reason to raise, if it finds one.
-  virtual std::optional<std::string> summarise(Summary& summary) = 0;
+  virtual std::optional<std::string> fill_close_message(CloseMessage& message) = 0;
   // Does this rank's share of the launched work, which its peers may be waiting for.
   virtual void do_own_share() = 0;
   // Waits for the launched buckets, and makes the means in these slots the gradients.
   virtual void publish(const Bits& slots) = 0;
-  // Agrees on new and changed parameters, and returns all items. Throws on every rank or on none.
-  virtual std::vector<Item> agree_on_new_parameters() = 0;
+  // Agrees on new and changed parameters, and returns all specs. Throws on every rank or on none.
+  virtual std::vector<GradientSpec> agree_on_new_parameters() = 0;
   // The rows of a table that this rank has looked up.
   virtual Bits rows_looked_up(int table) = 0;
   // Adds the mean of what was left over of these tables, which is zero in all other rows.
@@ -52,8 +52,8 @@ class GradientMover {
 
 // What a round did, for the statistics.
 struct Outcome {
-  Summary mine;
-  Summary merged;
+  CloseMessage mine;
+  CloseMessage merged;
   Bits slotted;
   Bits travelled;
   Bits repaired;
@@ -89,8 +89,8 @@ class Round {
   void before_collective();
   // The model is about to send, receive, or issue a collective that leaves some of our ranks out.
   void before_other_communication();
-  // `flags` are the Summary flags that only the caller knows, and `failure` is there if this rank's
-  // backward raised. Any rank's error is thrown on every rank, before anything is repaired.
+  // `flags` are the CloseMessage flags that only the caller knows, and `failure` is there if this
+  // rank's backward raised. Any rank's error is thrown on every rank, before anything is repaired.
   Outcome close(uint16_t flags, const std::optional<Fault>& failure);
   void cancel() { handle(RoundEvent::kCancel); }
 
@@ -115,11 +115,11 @@ class Round {
   bool wait_briefly_for_plan();
   const Plan& agreed_plan();
 
-  Summary begin_summary(uint16_t flags, bool has_failed) const;
-  void check_collectives_match(const Summary& mine, const Summary& merged) const;
+  CloseMessage begin_close_message(uint16_t flags, bool has_failed) const;
+  void check_collectives_match(const CloseMessage& mine, const CloseMessage& merged) const;
   std::vector<int> last_arrivals() const;
   void count_traffic(Outcome& outcome) const;
-  void raise_any_error(const Summary& merged, const std::optional<Fault>& error);
+  void raise_any_error(const CloseMessage& merged, const std::optional<Fault>& error);
   Rows agree_on_rows(const Bits& tables);
   void repair_and_learn(Outcome& outcome, const Bits& removed);
 

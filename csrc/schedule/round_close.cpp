@@ -14,11 +14,11 @@ uint32_t hash_of(const std::vector<int>& arrivals) {
 
 Outcome Round::close(uint16_t flags, const std::optional<Fault>& failure) {
   handle(RoundEvent::kClose);
-  const size_t parameters = schedule_.items().size();
+  const size_t parameters = schedule_.specs().size();
   Outcome outcome;
-  Summary& mine = outcome.mine;
-  Summary& merged = outcome.merged;
-  mine = begin_summary(flags, failure.has_value());
+  CloseMessage& mine = outcome.mine;
+  CloseMessage& merged = outcome.merged;
+  mine = begin_close_message(flags, failure.has_value());
   agreed_plan();
 
   // After a failure, peers may be inside one of the model's collectives, and a bucket's all-reduce
@@ -28,26 +28,26 @@ Outcome Round::close(uint16_t flags, const std::optional<Fault>& failure) {
   const Policy& policy = schedule_.policy();
   if (policy.has_fixed_layout && schedule_.reason_to_hold() != HoldReason::kNone) {
     const Bytes counts = channel_->exchange(Topic::kClose, mine.encode(parameters));
-    check_collectives_match(mine, Summary::decode(counts, parameters));
+    check_collectives_match(mine, CloseMessage::decode(counts, parameters));
   }
   const bool launches_last =
       failure && policy.can_close_before_launching && channel_->is_apart_from_group();
   if (!launches_last) launch_until(bucket_count());
 
   std::optional<Fault> error = failure;
-  const std::optional<std::string> refusal = mover_.summarise(mine);
+  const std::optional<std::string> refusal = mover_.fill_close_message(mine);
   if (schedule_.wants_holders_at_close()) {
     mine.holders = schedule_.encode_held(mine.sent | mine.leftover, channel_->ranks);
   }
   if (refusal && !error) error.emplace(Fault::kRefused, *refusal);
-  mine.set_if(Summary::kError, error.has_value());
-  mine.set_if(Summary::kReorder, !error && schedule_.observe_arrivals(last_arrivals()));
+  mine.set_if(CloseMessage::kError, error.has_value());
+  mine.set_if(CloseMessage::kReorder, !error && schedule_.observe_arrivals(last_arrivals()));
   const Bits removed = mover_.removed();
-  mine.set_if(Summary::kRemovedParameters, schedule_.has_news_of(removed));
+  mine.set_if(CloseMessage::kRemovedParameters, schedule_.has_news_of(removed));
 
   channel_->start(Topic::kClose, mine.encode(parameters));
   if (!launches_last) mover_.do_own_share();
-  merged = Summary::decode(channel_->finish(), parameters);
+  merged = CloseMessage::decode(channel_->finish(), parameters);
   check_collectives_match(mine, merged);
   if (launches_last) {
     launch_until(bucket_count());
@@ -62,30 +62,31 @@ Outcome Round::close(uint16_t flags, const std::optional<Fault>& failure) {
   return outcome;
 }
 
-Summary Round::begin_summary(uint16_t flags, bool has_failed) const {
-  Summary summary;
-  summary.flags = flags;
-  summary.set_if(Summary::kBackward, kind_ == RoundKind::kBackward);
-  summary.set_if(Summary::kRepeat, kind_ == RoundKind::kRepeat);
-  summary.set_if(Summary::kAuxiliary, kind_ == RoundKind::kAuxiliary);
-  summary.accumulated = with_rows_;
-  for (int parameter : arrivals_) summary.accumulated.set(parameter);
+CloseMessage Round::begin_close_message(uint16_t flags, bool has_failed) const {
+  CloseMessage message;
+  message.flags = flags;
+  message.set_if(CloseMessage::kBackward, kind_ == RoundKind::kBackward);
+  message.set_if(CloseMessage::kRepeat, kind_ == RoundKind::kRepeat);
+  message.set_if(CloseMessage::kAuxiliary, kind_ == RoundKind::kAuxiliary);
+  message.accumulated = with_rows_;
+  for (int parameter : arrivals_) message.accumulated.set(parameter);
   // A rank that learns of its round only in an inner backward cannot launch by the count.
   const bool missed_collectives = hold_reason_ == HoldReason::kInnerBackward && collectives_ > 0;
-  summary.set_if(Summary::kOtherCommunication, other_communications_ > 0 || missed_collectives);
-  summary.least_graph_hash = summary.greatest_graph_hash = hash_of(arrivals_);
-  summary.collectives = summary.fewest_collectives = collectives_;
-  if (has_failed) summary.collectives_before_failure = collectives_;
-  if (collectives_ > 0) summary.ready_at.resize(bucket_count());
+  message.set_if(CloseMessage::kOtherCommunication,
+                 other_communications_ > 0 || missed_collectives);
+  message.least_graph_hash = message.greatest_graph_hash = hash_of(arrivals_);
+  message.collectives = message.fewest_collectives = collectives_;
+  if (has_failed) message.collectives_before_failure = collectives_;
+  if (collectives_ > 0) message.ready_at.resize(bucket_count());
   for (size_t parameter = 0; parameter < ready_at_.size(); ++parameter) {
     const int bucket = schedule_.layout().bucket_of(static_cast<int>(parameter));
     if (bucket < 0) continue;
-    summary.ready_at[bucket] = std::max(summary.ready_at[bucket], ready_at_[parameter]);
+    message.ready_at[bucket] = std::max(message.ready_at[bucket], ready_at_[parameter]);
   }
-  return summary;
+  return message;
 }
 
-void Round::check_collectives_match(const Summary& mine, const Summary& merged) const {
+void Round::check_collectives_match(const CloseMessage& mine, const CloseMessage& merged) const {
   if (merged.collectives_before_failure >= merged.collectives) return;
   std::optional<Bytes> name;
   if (mine.collectives_before_failure < merged.collectives) name = channel_->ranks.my_name();
@@ -94,9 +95,11 @@ void Round::check_collectives_match(const Summary& mine, const Summary& merged) 
 
 std::vector<int> Round::last_arrivals() const {
   std::vector<int> last;
-  std::vector<bool> seen(schedule_.items().size());
+  std::vector<bool> seen(schedule_.specs().size());
   // The dense part of a table that is only being tried says nothing of where its slot belongs.
-  (with_rows_ - schedule_.tables().split()).for_each([&](int table) { seen[table] = true; });
+  (with_rows_ - schedule_.embedding_rows().split()).for_each([&](int table) {
+    seen[table] = true;
+  });
   for (auto parameter = arrivals_.rbegin(); parameter != arrivals_.rend(); ++parameter) {
     if (!seen[*parameter]) last.push_back(*parameter);
     seen[*parameter] = true;
@@ -104,21 +107,21 @@ std::vector<int> Round::last_arrivals() const {
   return {last.rbegin(), last.rend()};
 }
 
-void Round::raise_any_error(const Summary& merged, const std::optional<Fault>& error) {
-  if (merged.has(Summary::kError)) throw *channel_->fault_of_lowest_rank(error);
-  if (!merged.has(Summary::kBackward)) return;
+void Round::raise_any_error(const CloseMessage& merged, const std::optional<Fault>& error) {
+  if (merged.has(CloseMessage::kError)) throw *channel_->fault_of_lowest_rank(error);
+  if (!merged.has(CloseMessage::kBackward)) return;
   const auto lowest_rank_with = [this](RoundKind kind) {
     return *channel_->from_lowest_rank(kind_ == kind ? std::optional(channel_->ranks.my_name())
                                                      : std::nullopt);
   };
-  if (merged.has(Summary::kRepeat)) {
+  if (merged.has(CloseMessage::kRepeat)) {
     throw Fault(Fault::kRefused,
                 lowest_rank_with(RoundKind::kRepeat) +
                     " ran a second backward through one forward, while other ranks had gone on to "
                     "a new forward. A repeated backward synchronises too, so put one that only "
                     "some ranks run under no_sync(), then call sync_gradients() on all");
   }
-  if (merged.has(Summary::kAuxiliary)) {
+  if (merged.has(CloseMessage::kAuxiliary)) {
     throw Fault(Fault::kRefused,
                 lowest_rank_with(RoundKind::kAuxiliary) +
                     " ran a backward outside the wrapper that reached only parameters which the "
@@ -151,12 +154,12 @@ Rows Round::agree_on_rows(const Bits& tables) {
   if (!tables.any()) return rows;
   Bytes message;
   tables.for_each([&](int table) {
-    message += mover_.rows_looked_up(table).padded(schedule_.items()[table].rows);
+    message += mover_.rows_looked_up(table).padded(schedule_.specs()[table].rows);
   });
   message = channel_->exchange(Topic::kDetail, std::move(message));
   size_t start = 0;
   tables.for_each([&](int table) {
-    const size_t width = (schedule_.items()[table].rows + 7) / 8;
+    const size_t width = (schedule_.specs()[table].rows + 7) / 8;
     rows[table] = Bits(std::string_view(message).substr(start, width));
     start += width;
   });
@@ -164,16 +167,16 @@ Rows Round::agree_on_rows(const Bits& tables) {
 }
 
 void Round::repair_and_learn(Outcome& outcome, const Bits& removed) {
-  Summary& mine = outcome.mine;
-  Summary& merged = outcome.merged;
+  CloseMessage& mine = outcome.mine;
+  CloseMessage& merged = outcome.merged;
   const Rows rows = agree_on_rows(merged.looked_up);
-  if (merged.has(Summary::kNewParameters)) {
-    schedule_.set_items(mover_.agree_on_new_parameters());
-    const size_t parameters = schedule_.items().size();
-    mover_.summarise(mine);
+  if (merged.has(CloseMessage::kNewParameters)) {
+    schedule_.set_specs(mover_.agree_on_new_parameters());
+    const size_t parameters = schedule_.specs().size();
+    mover_.fill_close_message(mine);
     mine.holders.clear();  // Its sets have the old size.
-    merged =
-        Summary::decode(channel_->exchange(Topic::kClose, mine.encode(parameters)), parameters);
+    merged = CloseMessage::decode(channel_->exchange(Topic::kClose, mine.encode(parameters)),
+                                  parameters);
   }
 
   // Where some rank's gradient is dense, the sparse ones join it.
@@ -186,8 +189,8 @@ void Round::repair_and_learn(Outcome& outcome, const Bits& removed) {
   if (outcome.repaired.any() || merged.sparse.any()) {
     mover_.repair(outcome.repaired, merged.sparse - dense, divisor_);
   }
-  if (merged.has(Summary::kRemovedParameters)) schedule_.drop_slots(removed, *channel_);
-  schedule_.learn(merged, rows, mine.has(Summary::kReorder), *channel_);
+  if (merged.has(CloseMessage::kRemovedParameters)) schedule_.drop_slots(removed, *channel_);
+  schedule_.learn(merged, rows, mine.has(CloseMessage::kReorder), *channel_);
 }
 
 }  // namespace flexreduce

@@ -11,7 +11,7 @@ enum class RoundKind {
   kRepeat,          // A further backward of a forward that has had one.
   kEitherBackward,  // Its forward is an older one, or is recomputed in it, so peers may see either.
   kAuxiliary,       // A backward outside the wrapper, for parameters that the step has not used.
-  kByHand,          // `sync_gradients()`.
+  kSyncGradients,   // `sync_gradients()`.
   kJoined,          // This rank has run out of inputs: it sends zeros and receives nothing.
 };
 

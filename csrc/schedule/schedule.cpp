@@ -19,31 +19,31 @@ std::vector<int> only(const std::vector<int>& order, const Bits& kept) {
 
 }  // namespace
 
-Schedule::Schedule(std::vector<Item> items, const Bits& slotted, Policy policy)
-    : items_(std::move(items)), policy_(std::move(policy)), agreed_order_(items_.size()) {
+Schedule::Schedule(std::vector<GradientSpec> specs, const Bits& slotted, Policy policy)
+    : specs_(std::move(specs)), policy_(std::move(policy)), agreed_order_(specs_.size()) {
   std::iota(agreed_order_.rbegin(), agreed_order_.rend(), 0);
   arrival_order_.reset(agreed_order_);
-  tables_.set_costs(policy_.row_costs);
+  embedding_rows_.set_costs(policy_.row_costs);
   adopt(lay_out(agreed_order_, slotted));
 }
 
 void Schedule::set_policy(Policy policy) {
   policy_ = std::move(policy);
-  tables_.set_costs(policy_.row_costs);
+  embedding_rows_.set_costs(policy_.row_costs);
   adopt(lay_out(agreed_order_, layout_.slotted()));
 }
 
-void Schedule::set_items(std::vector<Item> items) {
+void Schedule::set_specs(std::vector<GradientSpec> specs) {
   bool slots_fit = true;
   layout_.slotted().for_each([&](int parameter) {
-    const Item &was = items_[parameter], &is = items[parameter];
+    const GradientSpec &was = specs_[parameter], &is = specs[parameter];
     slots_fit = slots_fit && was.kind == is.kind && was.count == is.count;
   });
-  while (agreed_order_.size() < items.size()) {
+  while (agreed_order_.size() < specs.size()) {
     agreed_order_.push_back(static_cast<int>(agreed_order_.size()));
   }
   arrival_order_.reset(agreed_order_);
-  items_ = std::move(items);
+  specs_ = std::move(specs);
   if (!slots_fit) adopt(lay_out(agreed_order_, layout_.slotted()));
 }
 
@@ -64,7 +64,7 @@ std::optional<Plan> Schedule::standing_plan() const {
 }
 
 Bytes Schedule::encode_held(const Bits& held, const Ranks& ranks) const {
-  return Holders::encode(held, items_.size(), ranks.rank,
+  return Holders::encode(held, specs_.size(), ranks.rank,
                          policy_.costs.broadcast ? ranks.size() : 1);
 }
 
@@ -91,9 +91,9 @@ void Schedule::drop_slots(const Bits& removed, Channel& channel) {
   if (!(needed == layout_.slotted())) adopt(lay_out(agreed_order_, needed));
 }
 
-void Schedule::learn_holders(const Summary& merged) {
+void Schedule::learn_holders(const CloseMessage& merged) {
   Holders holders{merged.sent | merged.leftover,
-                  Holders::decode(merged.holders, items_.size()).single};
+                  Holders::decode(merged.holders, specs_.size()).single};
   const bool has_same_plan = holders.held == last_holders_.held &&
                              (holders.single == last_holders_.single ||
                               plan_for(holders).roots() == plan_for(last_holders_).roots());
@@ -109,11 +109,11 @@ void Schedule::learn_holders(const Summary& merged) {
 }
 
 // A split table's slot moves to the front, and that of one that no longer is goes back to the end.
-void Schedule::learn_tables(const Summary& merged, const Rows& rows) {
-  const Bits before = tables_.split();
-  tables_.learn(merged, rows, items_);
-  if (tables_.split() == before) return;
-  const Bits first = tables_.split() - before, last = before - tables_.split();
+void Schedule::learn_tables(const CloseMessage& merged, const Rows& rows) {
+  const Bits before = embedding_rows_.split();
+  embedding_rows_.learn(merged, rows, specs_);
+  if (embedding_rows_.split() == before) return;
+  const Bits first = embedding_rows_.split() - before, last = before - embedding_rows_.split();
   std::stable_sort(agreed_order_.begin(), agreed_order_.end(),
                    [&](int a, int b) { return last[a] - first[a] < last[b] - first[b]; });
   arrival_order_.reset(agreed_order_);
@@ -121,7 +121,7 @@ void Schedule::learn_tables(const Summary& merged, const Rows& rows) {
   if (!is_layout_final()) adopt(lay_out(agreed_order_, layout_.slotted()));
 }
 
-void Schedule::learn(const Summary& merged, const Rows& rows, bool proposed_order,
+void Schedule::learn(const CloseMessage& merged, const Rows& rows, bool proposed_order,
                      Channel& channel) {
   did_graphs_differ_ = merged.least_graph_hash != merged.greatest_graph_hash;
   if (did_graphs_differ_) graphs_ = Graphs::kHaveDiffered;
@@ -131,16 +131,17 @@ void Schedule::learn(const Summary& merged, const Rows& rows, bool proposed_orde
   if (is_layout_final()) {
     if (without_slot.any()) {
       Layout grown = layout_;
-      grown.append(only(agreed_order_, without_slot), items_, policy_.sizes);
+      grown.append(only(agreed_order_, without_slot), specs_, policy_.sizes);
       adopt(std::move(grown));
     }
-  } else if (merged.has(Summary::kReorder) || without_slot.any()) {
-    if (merged.has(Summary::kReorder)) {  // Backing off bounds the cost where no order is right.
+  } else if (merged.has(CloseMessage::kReorder) || without_slot.any()) {
+    if (merged.has(
+            CloseMessage::kReorder)) {  // Backing off bounds the cost where no order is right.
       next_reorder_round_ = completed_rounds_ + reorder_pause_;
       reorder_pause_ *= 4;
     }
     std::optional<Bytes> proposal;
-    if (proposed_order || !merged.has(Summary::kReorder)) {
+    if (proposed_order || !merged.has(CloseMessage::kReorder)) {
       proposal = to_bytes(arrival_order_.parameters());
     }
     agreed_order_ = from_bytes<int>(*channel.from_lowest_rank(proposal));
@@ -153,7 +154,7 @@ void Schedule::learn(const Summary& merged, const Rows& rows, bool proposed_orde
 
 Layout Schedule::lay_out(const std::vector<int>& order, const Bits& slotted) const {
   Layout layout;
-  layout.append(only(order, slotted), items_, policy_.sizes);
+  layout.append(only(order, slotted), specs_, policy_.sizes);
   return layout;
 }
 

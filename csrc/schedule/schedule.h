@@ -8,9 +8,9 @@
 #include "schedule/arrival_order.h"
 #include "schedule/channel.h"
 #include "schedule/collective_clock.h"
+#include "schedule/embedding_rows.h"
 #include "schedule/hold_reason.h"
 #include "schedule/plan.h"
-#include "schedule/tables.h"
 
 namespace flexreduce {
 
@@ -36,23 +36,23 @@ struct Policy {
 class Schedule {
  public:
   // Parameters are expected in reverse order until a round shows better.
-  Schedule(std::vector<Item> items, const Bits& slotted, Policy policy);
+  Schedule(std::vector<GradientSpec> specs, const Bits& slotted, Policy policy);
 
   // Every rank must call these at the same point between rounds.
   void set_policy(Policy policy);
-  void set_items(std::vector<Item> items);
+  void set_specs(std::vector<GradientSpec> specs);
   void promise_static_graph() { graphs_ = graphs_ == Graphs::kAny ? Graphs::kPromised : graphs_; }
   // The process group's collectives do not pass through torch's dispatcher.
   void note_python_group() { is_python_group_ = true; }
 
   const Policy& policy() const { return policy_; }
   const Layout& layout() const { return layout_; }
-  const std::vector<Item>& items() const { return items_; }
+  const std::vector<GradientSpec>& specs() const { return specs_; }
   int64_t layout_version() const { return layout_version_; }
   const CollectiveClock& clock() const { return clock_; }
-  const Tables& tables() const { return tables_; }
+  const EmbeddingRows& embedding_rows() const { return embedding_rows_; }
   bool may_split(int table) const {
-    return layout_.slotted()[table] && tables_.may_split(table, items_[table]);
+    return layout_.slotted()[table] && embedding_rows_.may_split(table, specs_[table]);
   }
   // Whether the user has promised equal graphs on all ranks, and no round has shown otherwise.
   bool has_static_graph() const { return graphs_ == Graphs::kPromised; }
@@ -78,20 +78,20 @@ class Schedule {
   bool has_news_of(const Bits& removed) const;
   // Takes away the slots of the parameters that every rank has removed.
   void drop_slots(const Bits& removed, Channel& channel);
-  void learn_collectives(const Summary& merged) { clock_.learn(merged); }
+  void learn_collectives(const CloseMessage& merged) { clock_.learn(merged); }
   // Takes in a round that succeeded.
-  void learn(const Summary& merged, const Rows& rows, bool proposed_order, Channel& channel);
+  void learn(const CloseMessage& merged, const Rows& rows, bool proposed_order, Channel& channel);
 
  private:
   enum class Graphs { kAny, kPromised, kHaveDiffered };
 
   Layout lay_out(const std::vector<int>& order, const Bits& slotted) const;
-  void learn_holders(const Summary& merged);
-  void learn_tables(const Summary& merged, const Rows& rows);
+  void learn_holders(const CloseMessage& merged);
+  void learn_tables(const CloseMessage& merged, const Rows& rows);
   bool is_layout_final() const;
   void adopt(Layout layout);
 
-  std::vector<Item> items_;
+  std::vector<GradientSpec> specs_;
   Policy policy_;
   std::vector<int> agreed_order_;
   ArrivalOrder arrival_order_;
@@ -105,7 +105,7 @@ class Schedule {
 
   int64_t next_reorder_round_ = 0;
   int64_t reorder_pause_ = 1;
-  Tables tables_;
+  EmbeddingRows embedding_rows_;
   bool did_graphs_differ_ = false;  // In the last round.
   Holders last_holders_;
   int equal_rounds_ = 0;

@@ -7,8 +7,8 @@
 
 #include <optional>
 
+#include "schedule/close_message.h"
 #include "schedule/round_state.h"
-#include "schedule/summary.h"
 
 namespace flexreduce {
 
@@ -28,17 +28,17 @@ class UnusedParameters {
   // `index` is negative for a parameter that the ranks have not yet agreed on.
   bool contains(int index) const { return used_ && (index < 0 || !(*used_)[index]); }
 
-  void add_flags(Summary& mine, RoundKind kind) const {
-    const bool ran_backward = kind != RoundKind::kByHand && kind != RoundKind::kJoined;
-    mine.set_if(Summary::kRanBackward, ran_backward);
-    mine.set_if(Summary::kFollowsForward, ran_backward && has_new_forward_);
+  void add_flags(CloseMessage& mine, RoundKind kind) const {
+    const bool ran_backward = kind != RoundKind::kSyncGradients && kind != RoundKind::kJoined;
+    mine.set_if(CloseMessage::kRanBackward, ran_backward);
+    mine.set_if(CloseMessage::kFollowsForward, ran_backward && has_new_forward_);
   }
 
-  void learn(const Summary& merged) {
+  void learn(const CloseMessage& merged) {
     has_new_forward_ = is_in_no_sync_step_ = false;
-    if (merged.has(Summary::kFollowsForward)) {
+    if (merged.has(CloseMessage::kFollowsForward)) {
       used_ = merged.accumulated;
-    } else if (!merged.has(Summary::kRanBackward)) {
+    } else if (!merged.has(CloseMessage::kRanBackward)) {
       used_.reset();  // All ranks ran the round by hand, which ends the step.
     } else if (used_) {
       used_ = *used_ | merged.accumulated;

@@ -10,9 +10,9 @@
 
 #include <torch/csrc/distributed/c10d/comm.hpp>
 
+#include "host/group.h"
 #include "kernels/span.h"
 #include "schedule/schedule.h"
-#include "transport/group.h"
 
 namespace flexreduce {
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from flexreduce._callbacks import Callbacks
+from flexreduce._replicated.callbacks import Callbacks
 
 _Named = Sequence[tuple[str, torch.Tensor]]
 _Round = tuple[int, int, int, int, int, int, int, float]
@@ -27,7 +27,9 @@ class Connection:
     in_flight: CollectivesInFlight
     def __init__(self, rank: int, global_ranks: Sequence[int], /) -> None: ...
     def connect_sockets(self, outgoing: Sequence[int], incoming: Sequence[int], /) -> None: ...
-    def connect_through_group(self, group: dist.ProcessGroup, home: torch.device, /) -> None: ...
+    def connect_through_group(
+        self, group: dist.ProcessGroup, comm_device: torch.device, /
+    ) -> None: ...
     def position(self) -> tuple[int, int]: ...
     def has_closed_link(self) -> bool: ...
     def find_failure_before_model_collective(self) -> str | None: ...
@@ -70,7 +72,12 @@ class ModuleCall:
 
 class ChannelClient:
     def __init__(
-        self, connection: Connection, group: dist.ProcessGroup, home: torch.device, reporter: Any, /
+        self,
+        connection: Connection,
+        group: dist.ProcessGroup,
+        comm_device: torch.device,
+        reporter: Any,
+        /,
     ) -> None: ...
     def begin_tracking(self, round_: int, /) -> None: ...
     def end_tracking(self) -> None: ...
@@ -107,9 +114,9 @@ class Step(Enum):
     ALL_JOINED = ...
 
 class Wrapper:
-    serial: int
+    creation_order: int
     timer: StepTimer
-    number: int
+    number_in_group: int
     rank_name: str
     are_buffers_due: bool
     has_open_round: bool
@@ -120,9 +127,9 @@ class Wrapper:
         parameters: _Named,
         slotted: Sequence[int],
         group: dist.ProcessGroup,
-        home: torch.device,
+        comm_device: torch.device,
         world_size: int,
-        origin: int,
+        constructor_call: int,
         options: Options,
         connection: Connection,
         callbacks: Callbacks,

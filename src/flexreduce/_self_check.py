@@ -21,8 +21,8 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from flexreduce._build import load, toolchain
-from flexreduce._options import Options
-from flexreduce._reducer import Reducer
+from flexreduce._replicated.options import Options
+from flexreduce._replicated.reducer import Reducer
 
 _OVERRIDE = "FLEXREDUCE_ALLOW_UNTESTED_TORCH"
 _FACTOR = 3

@@ -10,11 +10,18 @@ from torch import nn
 from torch.distributed.algorithms.join import JoinHook, _JoinConfig
 from torch.nn.parallel import DistributedDataParallel
 
-from flexreduce import _nesting, _options, _parameters, _replicas, _report, _self_check
-from flexreduce._buffers import ModuleBuffers
+from flexreduce import _self_check
 from flexreduce._build import load
-from flexreduce._join import FlexJoinHook
-from flexreduce._reducer import Logger, Reducer, is_in_backward
+from flexreduce._replicated import nesting, parameters, replicas, report
+from flexreduce._replicated.buffers import ModuleBuffers
+from flexreduce._replicated.join import FlexJoinHook
+from flexreduce._replicated.options import (
+    Options,
+    read_options,
+    refuse_optimizer_in_backward,
+    refuse_unsupported,
+)
+from flexreduce._replicated.reducer import Logger, Reducer, is_in_backward
 from flexreduce.diagnosis import Diagnosis
 from flexreduce.stats import ModuleUsage, Stats
 
@@ -57,17 +64,17 @@ class FlexDDP(DistributedDataParallel):
     ) -> None:
         arguments = _DDP_SIGNATURE.bind(self, module, *args, **kwargs).arguments
         del arguments["self"]
-        _options.refuse_unsupported(arguments)
+        refuse_unsupported(arguments)
         # torch's own tests nest a static_graph wrapper. Two FlexDDPs are slow, but still exact.
-        _nesting.refuse_wrapper_inside(module, FlexDDP if arguments.get("static_graph") else None)
-        options = _options.read_options(arguments, reduce_dtype, stall_seconds, unused_rounds)
+        nesting.refuse_wrapper_inside(module, FlexDDP if arguments.get("static_graph") else None)
+        options = read_options(arguments, reduce_dtype, stall_seconds, unused_rounds)
         self._flex_options = dict(vars(options))
         if all(arguments.get(name) is not None for name in _DELAY_ARGUMENTS):
             # Buckets follow the order of arrival, so these are reduced late if they arrive late.
             arguments.update(dict.fromkeys(_DELAY_ARGUMENTS))
 
-        self._hidden_names = _parameters.names_off_device_type(module)
-        with _parameters.ignoring(module, self._hidden_names):
+        self._hidden_names = parameters.names_off_device_type(module)
+        with parameters.ignoring(module, self._hidden_names):
             DistributedDataParallel.__init__(self, **{**arguments, "init_sync": False})
         # Only that constructor needs this list, and it would keep a removed layer in memory.
         self._module_parameters = []
@@ -93,7 +100,7 @@ class FlexDDP(DistributedDataParallel):
         reducer = self.reducer
         reducer.connect()
         named = reducer.scan_module().named
-        _replicas.check_same_values(reducer.core, self.process_group.rank(), named)
+        replicas.check_same_values(reducer.core, self.process_group.rank(), named)
 
     def stats(self) -> Stats:
         """This rank's record of the last round, and its totals. It does not communicate."""
@@ -114,11 +121,11 @@ class FlexDDP(DistributedDataParallel):
             max_rows: More modules than this are rolled up. None gives each its own row.
         """
         usage, rank = self.reducer.core.usage(), self.reducer.rank
-        print(_report.describe_rounds(usage, self.stats(), rank, max_rows), file=file)
+        print(report.describe_rounds(usage, self.stats(), rank, max_rows), file=file)
 
     def report_rows(self, *, max_rows: int | None = None) -> list[ModuleUsage]:
         """The rows of `report` as data. By default, each module has its own."""
-        return _report.module_rows(self.reducer.core.usage(), self.reducer.rounds(), max_rows)
+        return report.module_rows(self.reducer.core.usage(), self.reducer.rounds(), max_rows)
 
     # Dynamo is to compile only the module, and splits its graph if it is in `_run_ddp_forward`.
     @torch._disable_dynamo(recursive=False)
@@ -148,7 +155,7 @@ class FlexDDP(DistributedDataParallel):
 
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = super().__getstate__()
-        state["_flex_origin"] = self.reducer.origin
+        state["_flex_origin"] = self.reducer.constructor_call
         if self.reducer.buffers.are_broadcast_between_rounds():
             # DDP's flag follows this rank's last forward, and all ranks' copies must agree.
             state["require_forward_param_sync"] = self.reducer.core.are_buffers_due
@@ -177,17 +184,23 @@ class FlexDDP(DistributedDataParallel):
             self.parameters_to_ignore -= hidden
             self.is_multi_device_module = True
         self._passing_sync_batchnorm_handle(self.module)
-        group, options = self.process_group, _options.Options(**self._flex_options)
-        ignored, origin = self.parameters_to_ignore, vars(self).pop("_flex_origin", None)
+        group, options = self.process_group, Options(**self._flex_options)
+        ignored, constructor_call = self.parameters_to_ignore, vars(self).pop("_flex_origin", None)
         self.reducer = Reducer(
-            self.module, ignored, group, self.device, options, origin, self.find_unused_parameters
+            self.module,
+            ignored,
+            group,
+            self.device,
+            options,
+            constructor_call,
+            self.find_unused_parameters,
         )
         self.reducer.buffers = ModuleBuffers(self, self.reducer.core)
         self.reducer.core.set_buffers_due(self.reducer.buffers.are_wanted_by_next_forward())
         self.reducer.core.set_sync_enabled(self.require_backward_grad_sync)
         self.logger = Logger(self.module, group)
 
-    def _build_debug_param_to_name_mapping(self, parameters: Any) -> dict[int, str]:
+    def _build_debug_param_to_name_mapping(self, *_: Any) -> dict[int, str]:
         return {}  # Only the native reducer reads it.
 
     def _copy_first_rank(self, with_buffers: bool) -> None:
@@ -221,7 +234,7 @@ class FlexDDP(DistributedDataParallel):
     def _distributed_broadcast_coalesced(
         self, tensors: Sequence[torch.Tensor], buffer_size: int, authoritative_rank: int = 0
     ) -> None:
-        _replicas.copy_from_rank(
+        replicas.copy_from_rank(
             self.process_group, self.device, tensors, buffer_size, authoritative_rank
         )
 
@@ -229,7 +242,7 @@ class FlexDDP(DistributedDataParallel):
     def _pre_forward(self, *inputs: Any, **kwargs: Any) -> Any:
         outer = DistributedDataParallel._active_ddp_module
         if outer is not None and not isinstance(outer, FlexDDP):
-            _nesting.refuse_native_wrapper_outside(self, outer)
+            nesting.refuse_native_wrapper_outside(self, outer)
         self.reducer.unaveraged.before_forward()
         if block := self.reducer.join_block:
             block.before_forward(self)
@@ -274,7 +287,7 @@ class FlexDDP(DistributedDataParallel):
             buffers.warn_of_local_buffers()
 
     def _setup_in_backward_optimizers(self) -> None:
-        _options.refuse_optimizer_in_backward(self.module)
+        refuse_optimizer_in_backward(self.module)
 
     def _register_builtin_comm_hook(self, comm_hook_type: Any) -> None:
         from torch.distributed.algorithms.ddp_comm_hooks import default_hooks

@@ -74,7 +74,7 @@ class Numbers final : public GradientMover {
   void do_own_share() override {}
   Bits rows_looked_up(int) override { return {}; }
   void sum_rows(const Rows&, int) override {}
-  std::vector<Item> agree_on_new_parameters() override { return schedule_.items(); }
+  std::vector<GradientSpec> agree_on_new_parameters() override { return schedule_.specs(); }
 
   size_t launches() const { return launched_.count(); }
   size_t launches_before_close = 0;
@@ -94,9 +94,9 @@ class Numbers final : public GradientMover {
     if (!summed.empty()) turns_.push_back(wire_.start_sum(rank_, summed));
   }
 
-  std::optional<std::string> summarise(Summary& summary) override {
-    summary.sent = sent_;
-    summary.leftover = with_gradient();
+  std::optional<std::string> fill_close_message(CloseMessage& message) override {
+    message.sent = sent_;
+    message.leftover = with_gradient();
     return std::nullopt;
   }
 

@@ -31,12 +31,12 @@ class Recorder final : public GradientMover {
   void pack_early(int bucket) override { calls += "p" + std::to_string(bucket); }
   void pack_divided(int, const Bits&, int) override {}
   void launch(int bucket, const Plan&, int) override { calls += "l" + std::to_string(bucket); }
-  std::optional<std::string> summarise(Summary&) override { return std::nullopt; }
+  std::optional<std::string> fill_close_message(CloseMessage&) override { return std::nullopt; }
   void do_own_share() override {}
   Bits rows_looked_up(int) override { return {}; }
   void sum_rows(const Rows&, int) override {}
   void publish(const Bits&) override { calls += "!"; }
-  std::vector<Item> agree_on_new_parameters() override { return {}; }
+  std::vector<GradientSpec> agree_on_new_parameters() override { return {}; }
   void repair(const Bits&, const Bits&, int) override {}
 
   std::string calls;
@@ -48,7 +48,7 @@ struct Fixture {
       : schedule({{0, 1, 4}, {0, 1, 4}}, Bits("\3"), policy(has_comm_hook)),
         round(schedule, mover, RoundKind::kBackward) {
     do {
-      Round earlier(schedule, mover, RoundKind::kByHand);
+      Round earlier(schedule, mover, RoundKind::kSyncGradients);
       earlier.start(channel, 1, HoldReason::kNoBackward);
       earlier.close(0, std::nullopt);
     } while (!schedule.standing_plan());

@@ -68,10 +68,10 @@ std::optional<Gradients> oracle(int seed, int round, int world) {
 }
 
 Schedule first_schedule(int seed, int world) {
-  std::vector<Item> items;
+  std::vector<GradientSpec> specs;
   Bits slotted;
   for (int parameter = 0; parameter < kParameters; ++parameter) {
-    items.push_back({parameter % 7 == 0, parameter * 37 % 100, 4});
+    specs.push_back({parameter % 7 == 0, parameter * 37 % 100, 4});
     if (parameter < kParameters - kUnslotted) slotted.set(parameter);
   }
   Policy policy;
@@ -84,7 +84,7 @@ Schedule first_schedule(int seed, int world) {
   policy.skips_missing = seed % 3 == 1;
   policy.has_fixed_layout = seed % 3 == 2;
   policy.can_close_before_launching = !policy.has_fixed_layout;
-  return {items, slotted, policy};
+  return {specs, slotted, policy};
 }
 
 std::optional<Outcome> play(const Program& program, Schedule& schedule, Numbers& mover,

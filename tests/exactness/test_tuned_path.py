@@ -197,4 +197,4 @@ def test_no_python_runs_in_a_steady_backward(transport):
         return {file for file in files if "flexreduce/" in file and "tests/" not in file}
 
     for files in run_ranks(body):
-        assert not [file for file in files if not file.endswith("_roll_call.py")]
+        assert not [file for file in files if not file.endswith("roll_call.py")]

@@ -5,7 +5,7 @@ import random
 import pytest
 import torch.distributed as dist
 
-from flexreduce._roll_call import Attendance, Missing
+from flexreduce._ranks.roll_call import Attendance, Missing
 
 POLLS_BEFORE_THE_LOG = 9  # A rank signs from the third of a stall's twelve polls.
 

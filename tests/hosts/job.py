@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from flexreduce import FlexDDP, RankLostError
-from flexreduce._connect import sockets
+from flexreduce._ranks import sockets
 from support import cases, hard_cases
 from support.faults import step_that_calls
 from support.oracle import Subject, train

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from flexreduce._connect.address import select_interfaces
+from flexreduce._ranks.address import select_interfaces
 from support.launch import can_run, run
 
 NAMES = ["lo", "docker0", "eth0", "eth1", "eth10", "ib0"]
@@ -41,7 +41,7 @@ exec "$@"
 """
 PROBE = """
 import os, sys, torch.distributed as dist
-from flexreduce._connect.address import own_address
+from flexreduce._ranks.address import own_address
 dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
 del os.environ["GLOO_SOCKET_IFNAME"]
 for os.environ["NCCL_SOCKET_IFNAME"] in sys.argv[1:]:

@@ -11,7 +11,7 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from flexreduce import FlexDDP
-from flexreduce._reducer import Logger, Reducer
+from flexreduce._replicated.reducer import Logger, Reducer
 from support.cases import Net
 from support.ranks import run_ranks
 

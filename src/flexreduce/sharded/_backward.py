@@ -16,7 +16,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils.hooks import RemovableHandle
 
 from flexreduce._build import load
-from flexreduce._connect.peers import global_ranks
+from flexreduce._ranks.peers import global_ranks
 from flexreduce.errors import SyncError
 from flexreduce.sharded._backward_pass import BackwardPass
 from flexreduce.sharded._mesh_models import MeshModels

@@ -8,11 +8,11 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from flexreduce import _abort_watch
 from flexreduce._build import load
-from flexreduce._connect import Connection
-from flexreduce._options import Options
-from flexreduce._roll_call import RollCall, group_timeout
+from flexreduce._ranks import abort_watch
+from flexreduce._ranks.connection import Connection
+from flexreduce._ranks.roll_call import RollCall, group_timeout
+from flexreduce._replicated.options import Options
 from flexreduce._torch.engine import is_capturing, is_destroyed
 from flexreduce.errors import RankLostError
 
@@ -35,13 +35,13 @@ class Waiting:
 
 
 class _Reporter:
-    def __init__(self, roll_call: RollCall, home: torch.device, waiting: Waiting) -> None:
-        self._roll_call, self._home, self._waiting = roll_call, home, waiting
+    def __init__(self, roll_call: RollCall, comm_device: torch.device, waiting: Waiting) -> None:
+        self._roll_call, self._comm_device, self._waiting = roll_call, comm_device, waiting
 
     def still_waiting(self, seconds: float, peer: int) -> str | None:
         # The user may have made a group with a long timeout for the sake of this very wait.
         group, self._roll_call.call = self._waiting.group, self._waiting.call
-        least_timeout = 0 if group is None else group_timeout(group, self._home)
+        least_timeout = 0 if group is None else group_timeout(group, self._comm_device)
         return self._roll_call.still_waiting(self._waiting.round, seconds, peer, least_timeout)
 
     def describe_absent_ranks(self) -> str:
@@ -55,8 +55,8 @@ class MeshChannel:
     a message goes along one dimension after the other, which takes it to every rank as well.
     """
 
-    def __init__(self, mesh: DeviceMesh, home: torch.device) -> None:
-        self.ranks, self.home = ranks_of(mesh), home
+    def __init__(self, mesh: DeviceMesh, comm_device: torch.device) -> None:
+        self.ranks, self.comm_device = ranks_of(mesh), comm_device
         self.waiting = Waiting()
         self.breakdown: str | None = None
         groups = mesh.get_all_groups()
@@ -65,18 +65,20 @@ class MeshChannel:
         self._groups = groups
         # torch's fake backend lets one process pose as a whole job, so it has no peers to ask.
         real = [group for group in groups if dist.get_backend(group) != "fake"]
-        self._clients = {group: self._connect(group, home) for group in real}
+        self._clients = {group: self._connect(group, comm_device) for group in real}
         self._is_tracking = False
 
-    def _connect(self, group: dist.ProcessGroup, home: torch.device) -> "ChannelClient":
+    def _connect(self, group: dist.ProcessGroup, comm_device: torch.device) -> "ChannelClient":
         # A FlexDDP leaves exchanges running during backward, so its connection cannot be shared.
         connection = Connection(group)
-        connection.open(group, home)
+        connection.open(group, comm_device)
         stall_seconds = Options().with_defaults().stall_seconds
         assert stall_seconds is not None
-        _abort_watch.watch(group, home, connection, stall_seconds)
-        reporter = _Reporter(RollCall(group, home, connection, stall_seconds), home, self.waiting)
-        client: ChannelClient = load().ChannelClient(connection.core, group, home, reporter)
+        abort_watch.watch(group, comm_device, connection, stall_seconds)
+        reporter = _Reporter(
+            RollCall(group, comm_device, connection, stall_seconds), comm_device, self.waiting
+        )
+        client: ChannelClient = load().ChannelClient(connection.core, group, comm_device, reporter)
         return client
 
     @property
@@ -89,7 +91,7 @@ class MeshChannel:
 
     def begin_tracking(self) -> None:
         """From now on a lost rank makes another thread abort the collectives on the device."""
-        if not self._is_tracking and self.breakdown is None and not is_capturing(self.home):
+        if not self._is_tracking and self.breakdown is None and not is_capturing(self.comm_device):
             self._is_tracking = True
             for client in self._clients.values():
                 client.begin_tracking(self.waiting.round)

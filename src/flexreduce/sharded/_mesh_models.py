@@ -8,9 +8,9 @@ import torch
 import torch.distributed as dist
 
 from flexreduce._build import load
-from flexreduce._connect.peers import global_ranks
 from flexreduce._diagnose import DIAGNOSE_CALL, diagnose
 from flexreduce._diagnose.advice import SHARDED_REMEDIES
+from flexreduce._ranks.peers import global_ranks
 from flexreduce._torch.engine import is_capturing
 from flexreduce.diagnosis import Diagnosis
 from flexreduce.sharded._channel import MeshChannel
@@ -28,7 +28,7 @@ class MeshModels:
         """`make_model` is an exchange, which finds the model with a key on every rank."""
         self.channel = channel
         self.negotiator = Negotiator(channel, self._add_model)
-        self.timer = load().StepTimer(channel.home)
+        self.timer = load().StepTimer(channel.comm_device)
         self.by_key: weakref.WeakValueDictionary[str, Model] = weakref.WeakValueDictionary()
         self.training_thread = threading.get_ident()  # The one that last ran a forward.
         self._make_model = make_model
@@ -40,14 +40,16 @@ class MeshModels:
         self.by_key[key] = model = self._make_model(key, self)
         for unit in model.units:
             self.negotiator.add_unit(unit)
-        self.timer = load().StepTimer(self.channel.home)  # The steps so far were other models'.
+        self.timer = load().StepTimer(
+            self.channel.comm_device
+        )  # The steps so far were other models'.
         self._exist_on_any_rank = True
 
     # Forward.
 
     def begin_forward(self, model: Model) -> None:
         self.training_thread = threading.get_ident()
-        self.timer.begin_forward(is_capturing(self.channel.home))
+        self.timer.begin_forward(is_capturing(self.channel.comm_device))
         self.negotiator.begin_pass(Phase.FORWARD, model.key)
 
     def end_forward(self, model: Model) -> None:

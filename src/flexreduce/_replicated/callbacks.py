@@ -7,10 +7,10 @@ from typing import Protocol
 
 import torch
 
-from flexreduce._buffers import ModuleBuffers
-from flexreduce._connect import shared_memory
-from flexreduce._roll_call import RollCall
-from flexreduce._unaveraged import UnaveragedWatch
+from flexreduce._ranks import shared_memory
+from flexreduce._ranks.roll_call import RollCall
+from flexreduce._replicated.buffers import ModuleBuffers
+from flexreduce._replicated.unaveraged import UnaveragedWatch
 from flexreduce.errors import RankLostError, SyncError
 
 _MOST_NAMED = 12

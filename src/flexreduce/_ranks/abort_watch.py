@@ -15,8 +15,8 @@ import weakref
 import torch
 import torch.distributed as dist
 
-from flexreduce._connect import Connection
-from flexreduce._roll_call import BackgroundThread, RollCall, group_timeout
+from flexreduce._ranks.connection import Connection
+from flexreduce._ranks.roll_call import BackgroundThread, RollCall, group_timeout
 
 _LOG = logging.getLogger("flexreduce")
 _POLL_SECONDS = 0.25
@@ -40,20 +40,20 @@ class _AbortWatch(BackgroundThread):
     def __init__(
         self,
         group: dist.ProcessGroup,
-        home: torch.device,
+        comm_device: torch.device,
         connection: Connection,
         stall_seconds: float,
     ) -> None:
         super().__init__("flexreduce-abort-watch")
-        self.stall_seconds, self._home = stall_seconds, home
+        self.stall_seconds, self._comm_device = stall_seconds, comm_device
         self._group, self._connection = weakref.ref(group), weakref.ref(connection)
         self._link_closed_at = math.inf
         self._roll_call: RollCall | None = None
 
     def _keep_polling(self) -> None:
         # A query would otherwise start CUDA on the first card, or spoil another thread's capture.
-        torch.accelerator.set_device_index(self._home.index)
-        if self._home.type == "cuda" and torch.version.cuda:
+        torch.accelerator.set_device_index(self._comm_device.index)
+        if self._comm_device.type == "cuda" and torch.version.cuda:
             mode = ctypes.byref(ctypes.c_int(_RELAXED_CAPTURE_MODE))
             ctypes.CDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode(mode)
         while not self._dismissed.wait(_POLL_SECONDS) and self._poll():
@@ -89,8 +89,8 @@ class _AbortWatch(BackgroundThread):
         if failure:
             return failure
         if self._roll_call is None:
-            self._roll_call = RollCall(group, self._home, connection, self.stall_seconds)
-        timeout = group_timeout(oldest.group, self._home)
+            self._roll_call = RollCall(group, self._comm_device, connection, self.stall_seconds)
+        timeout = group_timeout(oldest.group, self._comm_device)
         self._roll_call.still_waiting(oldest.round, oldest.seconds_since_progress, -1, timeout)
         # Up to torch 2.14 the watchdog counts from the launch, however far behind the device is.
         is_late = oldest.seconds_since_launch >= timeout - min(
@@ -111,13 +111,16 @@ class _AbortWatch(BackgroundThread):
 
 
 def watch(
-    group: dist.ProcessGroup, home: torch.device, connection: Connection, stall_seconds: float
+    group: dist.ProcessGroup,
+    comm_device: torch.device,
+    connection: Connection,
+    stall_seconds: float,
 ) -> None:
     """A connection has one watch, which keeps the shortest `stall_seconds` of its users."""
-    if group.size() == 1 or home.type == "cpu":
+    if group.size() == 1 or comm_device.type == "cpu":
         return
     if earlier := _WATCHES.get(connection):
         earlier.stall_seconds = min(earlier.stall_seconds, stall_seconds)
         return
-    _WATCHES[connection] = _AbortWatch(group, home, connection, stall_seconds)
+    _WATCHES[connection] = _AbortWatch(group, comm_device, connection, stall_seconds)
     _WATCHES[connection].start()

@@ -157,10 +157,10 @@ class JoinBlock:
                 hook.main_hook()
 
     def serve_iteration(self, wrapper: Any) -> None:
-        while not self._served[wrapper.reducer.core.number]:
+        while not self._served[wrapper.reducer.core.number_in_group]:
             if not self._serve():
                 return
-        self._served[wrapper.reducer.core.number] -= 1
+        self._served[wrapper.reducer.core.number_in_group] -= 1
 
     def _serve(self) -> bool:
         """Takes part in the active ranks' next step. Returns False if there are none."""

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from flexreduce._build import load
-from flexreduce._connect.peers import Peers
+from flexreduce._ranks.peers import Peers
 
 if TYPE_CHECKING:
     from flexreduce._C import Interconnect
@@ -38,9 +38,9 @@ def _has_nvlink(own: str, others: set[str]) -> bool | None:
 def find_on_one_host(peers: Peers) -> "Interconnect":
     """A collective on CUDA, with the same result on every rank."""
     kinds = load().Interconnect
-    if peers.home.type != "cuda" or not torch.version.cuda:
+    if peers.comm_device.type != "cuda" or not torch.version.cuda:
         return kinds.ONE_HOST  # type: ignore[no-any-return]
-    own = str(torch.cuda.get_device_properties(peers.home).uuid)
+    own = str(torch.cuda.get_device_properties(peers.comm_device).uuid)
     cards = set(peers.gather(own))
     answers = peers.gather(_has_nvlink(own, cards - {own}) if len(cards) == peers.size else None)
     found = kinds.NVLINK if all(answers) else kinds.PCIE

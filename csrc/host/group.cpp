@@ -1,4 +1,4 @@
-#include "transport/group.h"
+#include "host/group.h"
 
 #include <ATen/ops/empty.h>
 
@@ -11,17 +11,17 @@ bool is_gloo(c10d::ProcessGroup& group, c10::DeviceType type) {
   return group.getBackend(type)->getBackendName() == "gloo";
 }
 
-Group::Group(GroupPtr group, c10::Device home, WaitMonitor& monitor)
-    : group_(std::move(group)), home_(home), monitor_(monitor) {
+Group::Group(GroupPtr group, c10::Device comm_device, WaitMonitor& monitor)
+    : group_(std::move(group)), comm_device_(comm_device), monitor_(monitor) {
   for (c10::Device device : group_->getDeviceTypes()) device_types_.push_back(device.type());
 }
 
 at::Tensor Group::on_served_device(const at::Tensor& tensor) const {
   const bool has_backend = is_written_in_python() || has_backend_for(tensor.device().type());
   // NCCL serves only one GPU if it was given a `device_id`, and always from torch 2.15.
-  const bool is_on_another_card =
-      group_->getBoundDeviceId() && !tensor.is_cpu() && !home_.is_cpu() && tensor.device() != home_;
-  return has_backend && !is_on_another_card ? tensor : tensor.to(home_);
+  const bool is_on_another_card = group_->getBoundDeviceId() && !tensor.is_cpu() &&
+                                  !comm_device_.is_cpu() && tensor.device() != comm_device_;
+  return has_backend && !is_on_another_card ? tensor : tensor.to(comm_device_);
 }
 
 void Group::start_sum(const at::Tensor& tensor) {

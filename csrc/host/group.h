@@ -22,14 +22,14 @@ bool is_gloo(c10d::ProcessGroup& group, c10::DeviceType type);
 
 class Group {
  public:
-  // Tensors on a device that the group does not serve travel through `home`, which is the device of
-  // the module's first parameter.
-  Group(GroupPtr group, c10::Device home, WaitMonitor& monitor);
+  // Tensors on a device that the group does not serve travel through `comm_device`, which is the
+  // device of the module's first parameter.
+  Group(GroupPtr group, c10::Device comm_device, WaitMonitor& monitor);
 
   const GroupPtr& process_group() const { return group_; }
   int rank() const { return group_->getRank(); }
   int size() const { return group_->getSize(); }
-  c10::Device home() const { return home_; }
+  c10::Device comm_device() const { return comm_device_; }
   bool is(const c10d::ProcessGroup* other) const { return group_.get() == other; }
   bool uses_gloo_for(c10::DeviceType type) const;
   // Such a group lists no devices, and its collectives bypass torch's dispatcher.
@@ -59,7 +59,7 @@ class Group {
   void block_until_complete(c10::ivalue::Future& future);
 
   const GroupPtr group_;
-  const c10::Device home_;
+  const c10::Device comm_device_;
   std::vector<c10::DeviceType> device_types_;
   WaitMonitor& monitor_;
   std::vector<Started> started_;

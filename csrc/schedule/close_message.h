@@ -7,7 +7,7 @@
 namespace flexreduce {
 
 // The close message: what one rank did in a round or, once merged, what any rank did.
-struct Summary {
+struct CloseMessage {
   enum Flag : uint16_t {
     kBackward = 1,            // The round's kind is RoundKind::kBackward.
     kRepeat = 2,              // It is RoundKind::kRepeat.
@@ -30,7 +30,7 @@ struct Summary {
   void set_if(Flag flag, bool condition) { flags |= condition ? flag : 0; }
 
   Bytes encode(size_t parameters) const;
-  static Summary decode(const Bytes& message, size_t parameters);
+  static CloseMessage decode(const Bytes& message, size_t parameters);
 
   uint16_t flags = 0;
   // The least and the greatest of the ranks' hashes of the order in which gradients arrived.

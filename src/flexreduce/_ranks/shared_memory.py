@@ -11,7 +11,7 @@ import warnings
 from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
-from flexreduce._connect.peers import Peers
+from flexreduce._ranks.peers import Peers
 
 if TYPE_CHECKING:
     from flexreduce._C import Wrapper

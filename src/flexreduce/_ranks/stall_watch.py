@@ -16,8 +16,8 @@ import torch
 import torch.distributed as dist
 
 from flexreduce._build import load
-from flexreduce._connect import Connection
-from flexreduce._roll_call import (
+from flexreduce._ranks.connection import Connection
+from flexreduce._ranks.roll_call import (
     POLLS_PER_STALL,
     POLLS_TO_ANSWER,
     Attendance,
@@ -125,7 +125,10 @@ class _StallWatch(BackgroundThread):
 
 
 def watch(
-    group: dist.ProcessGroup, home: torch.device, connection: Connection, stall_seconds: float
+    group: dist.ProcessGroup,
+    comm_device: torch.device,
+    connection: Connection,
+    stall_seconds: float,
 ) -> None:
     """A group has one watch, which keeps the shortest `stall_seconds` of its wrappers."""
     earlier = _WATCHES.get(connection)
@@ -133,6 +136,6 @@ def watch(
         return
     if earlier:
         earlier.dismiss()
-    timeout = group_timeout(group, home)
+    timeout = group_timeout(group, comm_device)
     _WATCHES[connection] = _StallWatch(group, connection, stall_seconds, timeout)
     _WATCHES[connection].start()

@@ -7,8 +7,8 @@ import struct
 import time
 from contextlib import ExitStack, suppress
 
-from flexreduce._connect.address import own_address
-from flexreduce._connect.peers import Peers
+from flexreduce._ranks.address import own_address
+from flexreduce._ranks.peers import Peers
 
 _PATIENCE_SECONDS = 10.0
 # A host that loses power closes no socket. The kernel probes an idle link, and gives it up after

@@ -8,7 +8,7 @@ from torch import nn
 from torch._subclasses import FakeTensor
 
 from flexreduce._build import load
-from flexreduce._options import WIRE_DTYPES
+from flexreduce._replicated.options import WIRE_DTYPES
 
 _DTYPES = frozenset([*WIRE_DTYPES, torch.complex32, torch.complex64, torch.complex128])
 

@@ -9,22 +9,23 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from flexreduce import _abort_watch, _power_sgd, _report, _stall_watch
-from flexreduce._buffers import ModuleBuffers
 from flexreduce._build import load
-from flexreduce._callbacks import Callbacks
-from flexreduce._connect import connection_of
-from flexreduce._connect.peers import Peers
 from flexreduce._diagnose import DIAGNOSE_CALL, diagnose
 from flexreduce._diagnose.advice import wrapper_remedies
-from flexreduce._join import JoinBlock
-from flexreduce._options import Options, wants_shared_memory
-from flexreduce._outputs import differentiable_tensors
-from flexreduce._parameters import ParameterScan
-from flexreduce._replicas import Descriptions, check_same_copy, check_same_model
-from flexreduce._roll_call import RollCall
+from flexreduce._ranks import abort_watch, stall_watch
+from flexreduce._ranks.connection import connection_of
+from flexreduce._ranks.peers import Peers
+from flexreduce._ranks.roll_call import RollCall
+from flexreduce._replicated import power_sgd, report
+from flexreduce._replicated.buffers import ModuleBuffers
+from flexreduce._replicated.callbacks import Callbacks
+from flexreduce._replicated.join import JoinBlock
+from flexreduce._replicated.options import Options, wants_shared_memory
+from flexreduce._replicated.outputs import differentiable_tensors
+from flexreduce._replicated.parameters import ParameterScan
+from flexreduce._replicated.replicas import Descriptions, check_same_copy, check_same_model
+from flexreduce._replicated.unaveraged import UnaveragedWatch
 from flexreduce._torch import engine
-from flexreduce._unaveraged import UnaveragedWatch
 from flexreduce.diagnosis import Diagnosis
 from flexreduce.errors import SyncError
 from flexreduce.stats import RoundStats, Stats
@@ -47,13 +48,18 @@ class Reducer:
         module: nn.Module,
         ignored: Set[str],
         group: dist.ProcessGroup,
-        home: torch.device,
+        comm_device: torch.device,
         options: Options,
-        origin: int | None = None,
+        constructor_call: int | None = None,
         find_unused_parameters: bool = False,
     ) -> None:
-        """`origin` is that of the reducer that this is a copy of, if it is one."""
-        self._module, self._ignored, self._group, self._home = module, ignored, group, home
+        """`constructor_call` is that of the reducer that this is a copy of, if it is one."""
+        self._module, self._ignored, self._group, self._comm_device = (
+            module,
+            ignored,
+            group,
+            comm_device,
+        )
         self._options = options = options.with_defaults()
         assert options.stall_seconds is not None
         engine.install()
@@ -63,16 +69,18 @@ class Reducer:
         self._followed_scan = self.scan  # What the core has hooked.
         # What the latest backward found, by which time `functional_call` has swapped back.
         self._confirmed_scan = self.scan
-        self.origin = next(connection.origins) if origin is None else origin
-        self._roll_call = RollCall(group, home, connection, options.stall_seconds)
+        self.constructor_call = (
+            next(connection.constructor_calls) if constructor_call is None else constructor_call
+        )
+        self._roll_call = RollCall(group, comm_device, connection, options.stall_seconds)
         self._callbacks = Callbacks(self, self._roll_call, group)
         self.core = load().Wrapper(
             self.scan.named,
             self.scan.dense_trainable,
             group,
-            home,
+            comm_device,
             dist.get_world_size() if dist.is_initialized() else group.size(),
-            self.origin,
+            self.constructor_call,
             load().Options(
                 options.bucket_bytes,
                 options.reduce_dtype,
@@ -93,7 +101,7 @@ class Reducer:
         self._is_finalized_manually = False
 
     def connect_group(self) -> None:
-        self._connection.open(self._group, self._home)
+        self._connection.open(self._group, self._comm_device)
 
     def connect(self, others: Descriptions = ()) -> None:
         """Checks the model against the other ranks', and chooses the transport.
@@ -101,27 +109,31 @@ class Reducer:
         The first call is a collective. One rank alone may make a copy, so a copy calls this only
         when it is first used.
         """
-        if self.core.number:
+        if self.core.number_in_group:
             return
         self.connect_group()
         if self._group.size() > 1:
             rank, unconnected = self._group.rank(), self._connection.unconnected
             check_same_model(self.core, rank, [*self._first_description, *others])
-            copies = sorted(each.core.serial for each in unconnected if each.origin == self.origin)
-            check_same_copy(self.core, rank, copies.index(self.core.serial), len(copies))
-        peers = Peers(self._group, self._home)
+            copies = sorted(
+                each.core.creation_order
+                for each in unconnected
+                if each.constructor_call == self.constructor_call
+            )
+            check_same_copy(self.core, rank, copies.index(self.core.creation_order), len(copies))
+        peers = Peers(self._group, self._comm_device)
         self._connection.choose_transport(self.core, peers, self._shareable_bytes())
         self._connection.unconnected.remove(self)
         self.core.finish_connecting()
         assert self._options.stall_seconds is not None
-        for watch in (_stall_watch.watch, _abort_watch.watch):
-            watch(self._group, self._home, self._connection, self._options.stall_seconds)
+        for watch in (stall_watch.watch, abort_watch.watch):
+            watch(self._group, self._comm_device, self._connection, self._options.stall_seconds)
 
     def rounds(self) -> int:
         return int(self.core.stats()[0])
 
     def describe_unused(self) -> str | None:
-        return _report.describe_unused(self.core.usage(), self.rounds())
+        return report.describe_unused(self.core.usage(), self.rounds())
 
     def _describe_model(self) -> Descriptions:
         """All that the first layout depends on."""
@@ -165,7 +177,7 @@ class Reducer:
             # A checkpoint may be repeating a `functional_call`, while the round needs its hooks.
             if not is_in_backward():
                 self._follow_parameters()
-        self.core.prepare_for_backward(engine.is_capturing(self._home))
+        self.core.prepare_for_backward(engine.is_capturing(self._comm_device))
 
     def confirm_parameters(self) -> None:
         if self.scan.has_doubtful_tensors:  # Those that are still there now are the module's own.
@@ -178,7 +190,7 @@ class Reducer:
         return not self._confirmed_scan.has_trainable() and self._confirmed_scan.is_current()
 
     def begin_forward(self) -> None:
-        self.core.begin_forward(engine.is_capturing(self._home))
+        self.core.begin_forward(engine.is_capturing(self._comm_device))
 
     def end_forward(self, output: Any, is_sync_enabled: bool) -> bool:
         """Returns whether the forward is to have a round."""
@@ -212,12 +224,12 @@ class Reducer:
             raise RuntimeError("register_comm_hook can only be called once.")
         # As in torchft, where each replica has a group of its own and the hook joins them.
         is_lone_subgroup = self._group.size() == 1 and self._group is not dist.group.WORLD
-        self.core.use_comm_hook(state, _power_sgd.guard(state, hook), is_lone_subgroup)
+        self.core.use_comm_hook(state, power_sgd.guard(state, hook), is_lone_subgroup)
         self._has_hook = True
 
     def stats(self) -> Stats:
         rounds, last, total, transport, overlap_off = self.core.stats()
-        kernels = load().pack_kernels(self._home)
+        kernels = load().pack_kernels(self._comm_device)
         return Stats(rounds, RoundStats(*last), RoundStats(*total), transport, kernels, overlap_off)
 
     def diagnose(self) -> Diagnosis:

@@ -16,8 +16,8 @@ import torch
 import torch.distributed as dist
 
 from flexreduce._build import load
-from flexreduce._connect import interconnect, shared_memory, sockets
-from flexreduce._connect.peers import Peers, global_ranks
+from flexreduce._ranks import interconnect, shared_memory, sockets
+from flexreduce._ranks.peers import Peers, global_ranks
 
 if TYPE_CHECKING:
     from flexreduce._C import Wrapper
@@ -43,18 +43,18 @@ class Connection:
         self.ranks = global_ranks(group)
         self.core = load().Connection(group.rank(), self.ranks)
         self.name: str | None = None  # Once it is open. It is the same on every rank.
-        self.origins = itertools.count(1)  # Numbers the calls of FlexDDP's constructor.
+        self.constructor_calls = itertools.count(1)  # Numbers the calls of FlexDDP's constructor.
         self.unconnected: weakref.WeakSet[Any] = weakref.WeakSet()  # Reducers.
         self.still_waiting_at = 0.0  # When a long wait of flexreduce's own was last seen.
         self.stall_logged_at = -math.inf
         self._is_one_host = False
         self._has_sockets = False
 
-    def open(self, group: dist.ProcessGroup, home: torch.device) -> None:
+    def open(self, group: dist.ProcessGroup, comm_device: torch.device) -> None:
         """A collective, the first time."""
         if self.name is not None:
             return
-        peers = Peers(group, home)
+        peers = Peers(group, comm_device)
         if peers.size == 1:
             self.core.connect_sockets([], [])
             self.name = ""
@@ -69,7 +69,7 @@ class Connection:
             self.core.connect_sockets(*links)
             self._has_sockets = True
             return
-        self.core.connect_through_group(group, home)
+        self.core.connect_through_group(group, comm_device)
         if peers.rank == 0:
             warnings.warn(
                 f"flexreduce could not connect the ranks' hosts ({links}). Training goes on with "

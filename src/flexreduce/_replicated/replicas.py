@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import torch
 import torch.distributed as dist
 
-from flexreduce._parameters import is_dispatch_subclass
+from flexreduce._replicated.parameters import is_dispatch_subclass
 from flexreduce.errors import SyncError
 
 if TYPE_CHECKING:
@@ -95,15 +95,15 @@ def check_same_values(
 # first argument, so this one has another name.
 def copy_from_rank(
     group: dist.ProcessGroup,
-    home: torch.device,
+    comm_device: torch.device,
     tensors: Sequence[torch.Tensor],
     bucket_bytes: int,
     source: int,
 ) -> None:
-    """NCCL carries no CPU tensor, and a bound group serves one GPU. Others go by way of `home`."""
+    """NCCL carries no CPU tensor, and a bound group serves one GPU. Others go by way of `comm_device`."""
     serves_every_card = group.bound_device_id is None
     carried = [
-        each if serves_every_card and each.device.type == home.type else each.to(home)
+        each if serves_every_card and each.device.type == comm_device.type else each.to(comm_device)
         for each in tensors
     ]
     if carried:

@@ -11,8 +11,8 @@
 #include <map>
 #include <optional>
 
+#include "schedule/close_message.h"
 #include "schedule/layout.h"
-#include "schedule/summary.h"
 
 namespace flexreduce {
 
@@ -28,16 +28,16 @@ struct RowCosts {
   double most_rows_beside_dense_part = 0.25;
 };
 
-class Tables {
+class EmbeddingRows {
  public:
   // With none, no table is split.
   void set_costs(std::optional<RowCosts> costs) { costs_ = costs; }
 
-  bool may_split(int parameter, const Item& item) const;
+  bool may_split(int parameter, const GradientSpec& spec) const;
   // Those for which splitting has paid, as opposed to those on trial.
   // Their slots come first, since only a dense part uses them.
   const Bits& split() const { return split_; }
-  void learn(const Summary& merged, const Rows& rows, const std::vector<Item>& items);
+  void learn(const CloseMessage& merged, const Rows& rows, const std::vector<GradientSpec>& specs);
 
  private:
   struct History {
@@ -46,7 +46,8 @@ class Tables {
     int64_t pause = 64;
   };
 
-  bool has_paid(int table, const Summary& merged, const Rows& rows, const Item& item) const;
+  bool has_paid(int table, const CloseMessage& merged, const Rows& rows,
+                const GradientSpec& spec) const;
 
   std::optional<RowCosts> costs_;
   int64_t rounds_ = 0;

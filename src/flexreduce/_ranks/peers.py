@@ -17,8 +17,8 @@ def global_ranks(group: dist.ProcessGroup) -> list[int]:
 
 
 class Peers:
-    def __init__(self, group: dist.ProcessGroup, home: torch.device) -> None:
-        self.group, self.home = group, home
+    def __init__(self, group: dist.ProcessGroup, comm_device: torch.device) -> None:
+        self.group, self.comm_device = group, comm_device
         self.rank, self.size = group.rank(), group.size()
 
     def gather(self, mine: Any) -> list[Any]:
@@ -28,7 +28,7 @@ class Peers:
         """
         record = bytearray(json.dumps(mine).encode().ljust(_RECORD_BYTES))
         assert len(record) == _RECORD_BYTES
-        records = torch.zeros(self.size, _RECORD_BYTES, dtype=torch.uint8, device=self.home)
+        records = torch.zeros(self.size, _RECORD_BYTES, dtype=torch.uint8, device=self.comm_device)
         records[self.rank] = torch.frombuffer(record, dtype=torch.uint8)
         dist.all_reduce(records, group=self.group)
         return [json.loads(bytes(row)) for row in records.tolist()]

@@ -3,7 +3,7 @@
 A rank that has waited a while signs a list on every poll. Every few polls one of the waiting ranks
 reads the list, empties it, and posts a short result that names the ranks that did not sign. So
 only one rank reads anything that grows with the job, and the store holds two keys, until the wait
-ends. `_stall_watch.py` uses a second list for waits that are not flexreduce's own.
+ends. `stall_watch.py` uses a second list for waits that are not flexreduce's own.
 """
 
 import atexit
@@ -18,7 +18,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from flexreduce._connect import Connection
+from flexreduce._ranks.connection import Connection
 
 _LOG = logging.getLogger("flexreduce")
 _MOST_NAMED = 8
@@ -153,11 +153,11 @@ class RollCall:
     def __init__(
         self,
         group: dist.ProcessGroup,
-        home: torch.device,
+        comm_device: torch.device,
         connection: Connection,
         stall_seconds: float,
     ) -> None:
-        self._group, self._home = group, home
+        self._group, self._comm_device = group, comm_device
         self._connection, self._ranks = connection, connection.ranks
         self._stall_seconds = stall_seconds
         self._thread: _PollingThread | None = None
@@ -169,7 +169,7 @@ class RollCall:
         self, round_: int, seconds: float, peer: int, least_timeout: float = 0
     ) -> str | None:
         """Logs once when the wait becomes a stall. At the timeout, returns a reason to raise."""
-        timeout = max(group_timeout(self._group, self._home), least_timeout)
+        timeout = max(group_timeout(self._group, self._comm_device), least_timeout)
         self._connection.still_waiting_at = time.monotonic()
         before = self._seconds if round_ == self._round and seconds > self._seconds else 0.0
         self._round, self._seconds, self._peer = round_, seconds, peer

@@ -1,0 +1,1 @@
+"""What FlexDDP is made of."""
