@@ -2,7 +2,8 @@ PYTHON ?= python3
 TORCH ?= 2.13.0
 NEWEST_TORCH := $(shell sed -n 's/^torch==//p' requirements-ci.txt)
 VENV ?= .venv
-WORKERS ?= 2
+# Many tests wait for a timeout, so three at a time keep two cores busy.
+WORKERS ?= 3
 RESULTS ?= gpu-results
 LINK ?= nvlink
 BIN := $(VENV)/bin
@@ -19,7 +20,7 @@ CXX_FILES = $(shell find csrc tests -name '*.h' -o -name '*.cpp')
 
 .PHONY: demo test lint format benchmark benchmark-link benchmark-bytes benchmark-scaling test-torch \
         benchmark-sharded test-cuda-build test-gpu test-install test-libraries soak jobs sanitize \
-        build environments demo-emulated test-emulated jobs-emulated benchmark-cards
+        build environments demo-emulated test-emulated jobs-emulated benchmark-cards test-all
 
 demo: build
 	$(TORCHRUN) examples/finetune.py $(ARGS)
@@ -29,6 +30,9 @@ demo-emulated: $(EMULATED_VENV)/.ready-trainer
 
 test: build
 	$(PYTEST) -n $(WORKERS) $(ARGS)
+
+test-all: build
+	$(PYTEST) -n $(WORKERS) -m 'not (soak or install or libraries)' $(ARGS)
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -94,7 +98,7 @@ test-torch: .venv-$(TORCH)/.ready-core
 
 # On a CUDA build of torch, where the CUDA kernel is compiled too. It needs no GPU.
 test-cuda-build:
-	$(MAKE) test-torch TORCH=$(NEWEST_TORCH)
+	$(MAKE) test-torch TORCH=$(NEWEST_TORCH) ARGS="-m 'torch_internals and not slow' $(ARGS)"
 
 test-emulated: $(EMULATED_VENV)/.ready-trainer
 	EMULATOR_CARDS=8 $(EMULATED) python -m pytest -q --timeout 600 -n $(WORKERS) \

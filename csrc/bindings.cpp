@@ -9,7 +9,6 @@
 #include "python/python_callbacks.h"
 #include "python/python_sharded.h"
 #include "python/run_backward.h"
-#include "python/timed_wait.h"
 
 namespace py = pybind11;
 
@@ -116,6 +115,13 @@ void use_comm_hook(Wrapper& wrapper, py::object state, py::object hook, bool is_
   wrapper.reducer.use_comm_hook(std::move(wrapped), {keeps_first_layout, averages_beyond_group});
 }
 
+// The rules are empty outside a `Join` block.
+void set_join_rules(Wrapper& wrapper, std::optional<JoinRules> rules) {
+  const Exclusive exclusive(wrapper);
+  wrapper.join.reset();
+  if (rules) wrapper.join.emplace(wrapper, *rules);
+}
+
 // The translator is global, since a Fault may also pass through torch's binding of a collective.
 void raise_faults_as(py::type refused, py::type peer_backward, py::type lost) {
   static const std::map<Fault::Kind, py::handle> types{
@@ -200,6 +206,10 @@ void bind_wrapper(py::module_& module) {
       .value("ONE_HOST", Interconnect::kOneHost)
       .value("PCIE", Interconnect::kPcie)
       .value("NVLINK", Interconnect::kNvlink);
+  py::class_<BufferState>(module, "BufferState")
+      .def_readwrite("are_due", &BufferState::are_due)
+      .def_readwrite("are_wanted", &BufferState::are_wanted)
+      .def_readwrite("has_hook_futures", &BufferState::has_hook_futures);
   py::class_<BufferRequest>(module, "BufferRequest")
       .def(py::init<bool, bool>(), py::arg("stay_due"), py::arg("have_changed"));
   py::enum_<ForwardKind>(module, "ForwardKind")
@@ -212,7 +222,7 @@ void bind_wrapper(py::module_& module) {
       .def_readonly("timer", &Wrapper::timer)
       .def_property_readonly("number_in_group",
                              [](const Wrapper& self) { return self.reducer.number_in_group(); })
-      .def_property_readonly("are_buffers_due", &Wrapper::are_buffers_due)
+      .def_readonly("buffers", &Wrapper::buffers)
       .def_property_readonly("rank_name",
                              [](const Wrapper& self) { return self.connection->ranks.my_name(); })
       .def("is_armed", &Wrapper::is_armed, WithoutGil())
@@ -220,7 +230,6 @@ void bind_wrapper(py::module_& module) {
                              [](const Wrapper& self) { return self.reducer.round() != nullptr; })
       .def_property_readonly("rounds_opened", &Wrapper::rounds_opened)
       .def("confirm_parameters_before_backward", &Wrapper::confirm_parameters_before_backward)
-      .def("set_digest", locked(&Wrapper::set_digest))
       .def("finish_connecting", locked(&Wrapper::finish_connecting))
       .def("set_interconnect", locked(&Reducer::set_interconnect))
       .def("use_shared_memory", locked(&Reducer::use_shared_memory))
@@ -228,21 +237,18 @@ void bind_wrapper(py::module_& module) {
       .def("use_comm_hook", &use_comm_hook)
       .def("promise_static_graph", locked(&Reducer::promise_static_graph))
       .def("set_sync_enabled", locked(&Wrapper::set_sync_enabled))
-      .def("arm_by_hand", locked(&Wrapper::arm_by_hand))
-      .def("set_join_rules", locked(&Wrapper::set_join_rules))
+      .def("arm_without_forward", locked(&Wrapper::arm_without_forward))
+      .def("set_join_rules", &set_join_rules)
       .def("update_parameters", locked(&Wrapper::update_parameters))
       .def("begin_forward", locked(&Wrapper::begin_forward))
       .def("end_forward", locked(&Wrapper::end_forward))
       .def("prepare_for_backward", locked(&Wrapper::prepare_for_backward))
       .def("finalize_backward", locked(&Reducer::finalize_backward))
       .def("forget_closed_round", locked(&Reducer::forget_closed_round))
-      .def("run_round_by_hand", locked(&run_round_by_hand))
+      .def("sync_gradients", locked(&sync_gradients))
       .def("announce_no_round", locked(&announce_no_round))
-      .def("set_buffers_due", locked(&Wrapper::set_buffers_due))
-      .def("note_last_forward", locked(&Wrapper::note_last_forward))
       .def("broadcast_buffers", locked(&broadcast_buffers))
       .def("run_buffer_hook_in_turn", locked(&run_buffer_hook_in_turn))
-      .def("wait_for_futures_after_round", locked(&Wrapper::wait_for_futures_after_round))
       .def("exchange_least", &exchange<Topic::kFirst>)
       .def("exchange_lines", &exchange<Topic::kLines>)
       .def("detach", locked(&Wrapper::detach))
@@ -265,7 +271,6 @@ PYBIND11_MODULE(_C, module) {
   module.def("fingerprint", &fingerprint);
   module.def("pack_kernels", &pack_kernels);
   module.def("raise_faults_as", &raise_faults_as);
-  module.def("time_waits_of", &time_waits_of);
   module.def("watch_model_collectives", &watch_model_collectives);
   module.def("wrap_run_backward", &wrap_run_backward);
 }

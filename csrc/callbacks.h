@@ -32,11 +32,8 @@ class Callbacks {
   // Before a call of backward, if a forward has found other parameters in the module than before.
   virtual void confirm_parameters() = 0;
   // These two make gradients that may never be averaged. `sample` has a few of the parameters.
-  virtual void note_local_backward(const std::vector<at::Tensor>& sample,
-                                   bool has_layer_on_data) = 0;
+  virtual void note_local_backward(const std::vector<at::Tensor>& sample) = 0;
   virtual void note_autograd_grad(const std::vector<at::Tensor>& sample) = 0;
-  // The different digests that the ranks gave to `Wrapper::set_digest`, with "none" for no digest.
-  virtual void compare_digests(const std::vector<std::string>& digests) = 0;
 
   virtual void warn_newly_averaged(const std::vector<std::string>& parameters) = 0;
   virtual void warn_hook_bypassed(const std::string& parameter) = 0;

@@ -138,7 +138,7 @@ bool Backward::watch_current_task() {
 void Backward::open_rounds_in_graph(const Wrapper* reached, const Forward* output_of) {
   // An inner backward that C++ started looks like an outermost one, unless we have seen that first.
   const bool is_outermost_task = watched_tasks_.size() == 1;
-  for (const auto& wrapper : Wrapper::all()) {
+  for (const auto& wrapper : all_wrappers()) {
     open_round_if_involved(wrapper,
                            wrapper.get() == reached ? wrapper->involvement_at_hook(output_of)
                                                     : wrapper->involvement_in_graph(),
@@ -369,9 +369,9 @@ void Backward::end(bool has_failed) {
     const std::lock_guard connection_lock(wrapper->connection->mutex);
     if (part == Participant::kRound) wrapper->after_round();
     // A round that is open now belongs to another thread's backward, and has these gradients too.
-    if (part == Participant::kBypassed && graph && !wrapper->reducer.round()) {
-      report_local_backward(*wrapper, local_ids[at], graph->has_layer_on_data);
-    }
+    if (part != Participant::kBypassed || wrapper->reducer.round()) continue;
+    // A penalty on the weights gives every rank the same gradient, and needs no round.
+    if (graph && graph->has_layer_on_data) report_local_backward(*wrapper, local_ids[at]);
   }
 }
 

@@ -18,7 +18,7 @@ const c10::IValue* find_argument(const c10::OperatorHandle& op, const torch::jit
 // Lets each wrapper's group tell later who has not come this far.
 void advance_positions(const c10d::ProcessGroup& group) {
   std::set<Connection*> connections;
-  const Wrappers wrappers = Wrapper::all();
+  const Wrappers wrappers = all_wrappers();
   for (const auto& wrapper : wrappers) {
     if (wrapper->reducer.number_in_group() > 0 && wrapper->has_all_ranks_in(group)) {
       connections.insert(wrapper->connection.get());
@@ -52,7 +52,7 @@ void around_collective(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
     if (is_synchronous) return launch.ends_with_current_stream();
     if (!is_on_device || !stack->back().isCustomClass()) return;
     const auto work = stack->back().toCustomClass<c10d::Work>();
-    is_ours ? launch.ends_with(work) : launch.is_awaited_through(work.get());
+    is_ours ? launch.ends_with(work) : launch.ends_with_callers_work(work);
   };
   if (is_ours) return redispatch_in_flight();
 
@@ -67,34 +67,34 @@ void around_collective(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
   const bool concerns_sharded = sharded && (is_in_backward || ShardedModels::run_on_this_thread);
   const ShardedModels::Waiter waiter =
       concerns_sharded ? sharded->before_collective(group, name) : nullptr;
-  // Returns the work that the caller is about to wait for, if there is any.
-  const auto issue = [&] {
+  // `wait` blocks until the work has completed, in a way that notices lost and failed ranks.
+  const auto issue = [&](c10::function_ref<void(c10d::Work&)> wait) {
     if (is_part_of_step && !is_point_to_point) advance_positions(*group);
     // NCCL puts a collective that is not asynchronous on the caller's stream, and needs no wait.
     std::optional<StepTimer::Blocked> blocked;
     if (is_part_of_step && is_synchronous) blocked.emplace();
     is_part_of_step ? redispatch_in_flight() : op.redispatchBoxed(keys & below, stack);
-    auto work = will_block ? stack->back().toCustomClass<c10d::Work>() : nullptr;
-    if (work && waiter) waiter(*work);
-    return work;
+    const auto work = will_block ? stack->back().toCustomClass<c10d::Work>() : nullptr;
+    if (!work) return;
+    if (waiter) waiter(*work);
+    wait(*work);
+    // The caller is about to wait anyway, but only a wait here is timed.
+    if (blocked) work->wait();
   };
+  const auto no_wait = [](c10d::Work&) {};
   if (!is_in_backward) {
     count_user_collective(op, *stack);
-    issue();
-    return;
+    return issue(no_wait);
   }
 
   const std::shared_ptr<Backward> backward = Backward::current();
   // A rank may also serve its shards outside any backward, so the ranks could not count these
   // alike.
-  if (waiter && !backward->may_have_started_rounds()) {
-    issue();
-    return;
-  }
+  if (waiter && !backward->may_have_started_rounds()) return issue(no_wait);
   try {
     backward->before_communication({group, is_point_to_point});
     // The caller would not notice that a peer's backward has raised.
-    if (const auto work = issue()) backward->wait_for(*work);
+    issue([&](c10d::Work& work) { backward->wait_for(work); });
   } catch (...) {
     backward->note_error(std::current_exception());
     throw;

@@ -17,8 +17,7 @@ bool is_connected(const std::shared_ptr<Wrapper>& wrapper) {
 }
 
 bool needs_turn(const Wrapper& wrapper) {
-  return wrapper.connection->has_several_wrappers || wrapper.join_rules() ||
-         wrapper.are_buffers_due();
+  return wrapper.connection->has_several_wrappers || wrapper.join || wrapper.buffers.are_due;
 }
 
 // Every rank calls this before the same steps. See [Note: Sharded models go first].
@@ -39,7 +38,7 @@ std::shared_ptr<Wrapper> with_number(const Wrappers& wrappers, int number) {
 // Prefers a copy that the caller is about to use, and otherwise takes the newest.
 std::shared_ptr<Wrapper> copy_of(int constructor_call, const Wrappers& own) {
   Wrappers candidates = own;
-  const Wrappers others = own.front()->all_on_group();
+  const Wrappers others = wrappers_on(*own.front()->connection);
   candidates.insert(candidates.end(), others.rbegin(), others.rend());
   for (const auto& wrapper : candidates) {
     if (!is_connected(wrapper) && wrapper->constructor_call == constructor_call) return wrapper;
@@ -53,10 +52,18 @@ std::shared_ptr<Wrapper> copy_of(int constructor_call, const Wrappers& own) {
 
 // As in DDP, it is the first rank, but inside `Join` the last one that is still active.
 int source_of_buffers(const Wrapper& wrapper, const Bits& joined_ranks) {
-  if (!wrapper.join_rules()) return 0;
+  if (!wrapper.join) return 0;
   int source = wrapper.connection->ranks.size() - 1;
   while (joined_ranks[source]) --source;
   return source;
+}
+
+void copy_buffers(Wrapper& wrapper, const TurnRequest& merged) {
+  wrapper.buffers.are_due = merged.buffers_stay_due[wrapper.reducer.number_in_group()];
+  // A rank that asked for another wrapper's buffers has not looked at these.
+  const bool may_have_changed = merged.may_have_changed_buffers || merged.buffers.count() > 1;
+  wrapper.callbacks->broadcast_buffers(source_of_buffers(wrapper, merged.joined_ranks),
+                                       current_task() != kNoTask, may_have_changed);
 }
 
 // Takes one turn on behalf of `own`, and carries out the steps that need nothing of the caller.
@@ -77,8 +84,7 @@ Turn take_turn(const Wrappers& own, const TurnRequest& request) {
       const auto mismatch = copy_of(turn.decision.wrapper, own)->callbacks->connect_wrapper();
       if (mismatch) throw Fault(Fault::kRefused, *mismatch);
     } else if (turn.decision.step == TurnDecision::kBroadcastBuffers) {
-      const auto wrapper = with_number(first.all_on_group(), turn.decision.wrapper);
-      wrapper->broadcast_buffers(source_of_buffers(*wrapper, merged.joined_ranks), merged);
+      copy_buffers(*with_number(wrappers_on(*first.connection), turn.decision.wrapper), merged);
     }
   });
   return turn;
@@ -200,7 +206,7 @@ void start_first_round(const Wrappers& open, Urgency urgency) {
 
 bool is_only_possible_round(const Wrapper& wrapper) {
   return wrapper.reducer.number_in_group() > 0 && !needs_turn(wrapper) &&
-         wrapper.all_on_group().size() == Wrapper::all().size();
+         wrappers_on(*wrapper.connection).size() == all_wrappers().size();
 }
 
 void close_rounds(Wrappers open, const std::optional<Fault>& failure) {
@@ -215,7 +221,7 @@ void close_rounds(Wrappers open, const std::optional<Fault>& failure) {
   }
 }
 
-void run_round_by_hand(const std::shared_ptr<Wrapper>& wrapper) {
+void sync_gradients(const std::shared_ptr<Wrapper>& wrapper) {
   if (wrapper->reducer.round() || current_task() != kNoTask) {
     throw Fault(Fault::kRefused, "sync_gradients() was called during backward on " +
                                      wrapper->connection->ranks.my_name() +

@@ -22,7 +22,7 @@ bool is_only_possible_round(const Wrapper& wrapper);
 // rank, and then the caller must discard the rest.
 void close_rounds(Wrappers open, const std::optional<Fault>& failure);
 // `sync_gradients()`.
-void run_round_by_hand(const std::shared_ptr<Wrapper>& wrapper);
+void sync_gradients(const std::shared_ptr<Wrapper>& wrapper);
 
 struct BufferRequest {
   bool stay_due = false;      // The forward trains nothing, so no round will make them due again.

@@ -21,9 +21,9 @@ std::vector<at::Tensor> sample_of(const std::vector<at::Tensor>& parameters) {
 
 }  // namespace
 
-void report_local_backward(Wrapper& wrapper, const std::vector<int>& ids, bool has_layer_on_data) {
+void report_local_backward(Wrapper& wrapper, const std::vector<int>& ids) {
   if (wrapper.connection->ranks.size() == 1) return;
-  const Wrappers wrappers = Wrapper::all();
+  const Wrappers wrappers = all_wrappers();
   std::vector<at::Tensor> parameters;
   for (int id : std::set(ids.begin(), ids.end())) {
     const at::Tensor& parameter = wrapper.reducer.registry().all()[id].tensor;
@@ -35,7 +35,7 @@ void report_local_backward(Wrapper& wrapper, const std::vector<int>& ids, bool h
     }
   }
   if (parameters.empty()) return;
-  wrapper.callbacks->note_local_backward(sample_of(parameters), has_layer_on_data);
+  wrapper.callbacks->note_local_backward(sample_of(parameters));
 }
 
 void report_autograd_grad(Wrapper& wrapper, const std::vector<at::Tensor>& inputs) {

@@ -11,7 +11,7 @@ namespace flexreduce {
 class Wrapper;
 
 // A backward that had no round, and was not under `no_sync`, has reached the ids.
-void report_local_backward(Wrapper& wrapper, const std::vector<int>& ids, bool has_layer_on_data);
+void report_local_backward(Wrapper& wrapper, const std::vector<int>& ids);
 // It is called without the connection's mutex.
 void report_autograd_grad(Wrapper& wrapper, const std::vector<at::Tensor>& inputs);
 

@@ -7,22 +7,12 @@
 namespace flexreduce {
 namespace {
 
-struct WrapperList {
-  // It is never destroyed, since autograd's threads may outlive the statics.
-  static WrapperList& get() {
-    static auto* const list = new WrapperList;
-    return *list;
-  }
-
-  std::mutex mutex;
-  std::vector<std::weak_ptr<Wrapper>> wrappers;
-  std::atomic<uint64_t> next_creation_order = 0;
-};
+std::atomic<uint64_t> next_creation_order = 0;
 
 }  // namespace
 
 Wrapper::Wrapper(Setup setup, std::shared_ptr<Connection> shared, std::unique_ptr<Callbacks> own)
-    : creation_order(WrapperList::get().next_creation_order++),
+    : creation_order(next_creation_order++),
       world_size(setup.world_size),
       constructor_call(setup.constructor_call),
       connection(std::move(shared)),
@@ -36,12 +26,7 @@ std::shared_ptr<Wrapper> Wrapper::make(Setup setup, std::shared_ptr<Connection> 
   const std::shared_ptr<Wrapper> wrapper(
       new Wrapper(std::move(setup), std::move(connection), std::move(callbacks)));
   wrapper->track_parameters();
-  WrapperList& list = WrapperList::get();
-  const std::lock_guard lock(list.mutex);
-  const auto is_gone = [](const std::weak_ptr<Wrapper>& each) { return each.expired(); };
-  list.wrappers.erase(std::remove_if(list.wrappers.begin(), list.wrappers.end(), is_gone),
-                      list.wrappers.end());
-  list.wrappers.push_back(wrapper);
+  add_to_wrapper_list(wrapper);
   return wrapper;
 }
 
@@ -52,32 +37,12 @@ Wrapper::~Wrapper() {
     connection->announce_dropped(reducer.number_in_group());
 }
 
-Wrappers Wrapper::all() {
-  WrapperList& list = WrapperList::get();
-  std::unique_lock lock(list.mutex);
-  const std::vector<std::weak_ptr<Wrapper>> listed = list.wrappers;
-  lock.unlock();  // A wrapper that dies below takes the GIL.
-  Wrappers alive;
-  for (const std::weak_ptr<Wrapper>& weak : listed) {
-    std::shared_ptr<Wrapper> wrapper = weak.lock();
-    if (wrapper && !wrapper->is_detached()) alive.push_back(std::move(wrapper));
-  }
-  return alive;
-}
-
-Wrappers Wrapper::all_on_group() const {
-  Wrappers found = all();
-  const auto is_elsewhere = [this](const auto& other) { return other->connection != connection; };
-  found.erase(std::remove_if(found.begin(), found.end(), is_elsewhere), found.end());
-  return found;
-}
-
 bool Wrapper::has_all_ranks_in(const c10d::ProcessGroup& group) const {
   return reducer.group().is(&group) || group.getSize() == world_size;
 }
 
 bool Wrapper::has_other_wrappers() const {
-  const Wrappers others = all_on_group();
+  const Wrappers others = wrappers_on(*connection);
   return std::any_of(others.begin(), others.end(), [this](const auto& other) {
     // An unused copy of this wrapper, as for an average of its weights, is not worth a turn a step.
     return other.get() != this &&
@@ -118,7 +83,7 @@ void Wrapper::free_removed_parameters() {
 
 void Wrapper::begin_forward(bool is_capturing) {
   if (current_task() == kNoTask) timer.begin_forward(is_capturing);
-  if (join_rules_) connection->announce_progress();
+  if (join) connection->announce_progress();
   if (at::GradMode::is_enabled()) reducer.reserve_buckets();
   begin_recording_forward();
 }
@@ -133,7 +98,7 @@ void Wrapper::end_forward(ForwardKind kind, const std::vector<at::Tensor>& outpu
   if (kind == ForwardKind::kNoSync) unused_.note_no_sync_forward();
 }
 
-void Wrapper::arm_by_hand() {
+void Wrapper::arm_without_forward() {
   set_armed(true);
   unused_.note_synchronising_forward();
 }
@@ -147,30 +112,9 @@ void Wrapper::prepare_for_backward(bool is_capturing) {
   reducer.prepare_for_backward(is_capturing);
 }
 
-void Wrapper::broadcast_buffers(int source, const TurnRequest& merged) {
-  are_buffers_due_ = merged.buffers_stay_due[reducer.number_in_group()];
-  // A rank that asked for another wrapper's buffers has not looked at these.
-  const bool may_have_changed = merged.may_have_changed_buffers || merged.buffers.count() > 1;
-  callbacks->broadcast_buffers(source, current_task() != kNoTask, may_have_changed);
-}
-
-void Wrapper::set_join_rules(std::optional<JoinRules> rules) {
-  join_rules_ = rules;
-  joined_ranks_ = {};
-  joined_means_.forget_shared();
-}
-
 void Wrapper::open_round(RoundKind kind, HoldReason reason) {
-  const bool is_second_backward = kind == RoundKind::kRepeat || kind == RoundKind::kAuxiliary;
-  if (is_second_backward && joined_ranks_.any() && join_rules_->has_other_joinables) {
-    const Ranks& ranks = connection->ranks;
-    throw Fault(Fault::kRefused,
-                ranks.my_name() + " ran a second backward after one forward, which " +
-                    ranks.name_of(joined_ranks_.first()) +
-                    " cannot follow: it has joined, and the Join has a joinable that is not a "
-                    "FlexDDP. Run a forward for each backward, or add the losses");
-  }
-  // A round by hand may stand in for an auxiliary one, which only its close will show.
+  if (join) join->check_round(kind);
+  // That of `sync_gradients()` may stand in for an auxiliary one, which only its close will show.
   const bool may_be_auxiliary = kind == RoundKind::kAuxiliary || kind == RoundKind::kSyncGradients;
   earlier_means_ =
       may_be_auxiliary && has_comm_hook() ? EarlierMeans(reducer.registry()) : EarlierMeans();
@@ -229,7 +173,7 @@ void Wrapper::open_auxiliary_round() {
   open_round(RoundKind::kAuxiliary, HoldReason::kAuxiliaryBackward);
   reducer.replay_accumulations(local_accumulations_);
   // Inside `Join` the means are scaled for the round, so they have to take part in it.
-  if (!join_rules_) reducer.leave_out_means();
+  if (!join) reducer.leave_out_means();
 }
 
 void Wrapper::start_round_at_open(const TurnRequest& merged) { start_round(merged, hold_reason_); }
@@ -241,54 +185,16 @@ void Wrapper::start_round_at_close(const TurnRequest& merged) {
 }
 
 void Wrapper::start_round(const TurnRequest& merged, HoldReason reason) {
-  int divisor = connection->ranks.size();
-  const int active_ranks = divisor - merged.joined_ranks.count();
-  if (join_rules_) {
-    joined_ranks_ = merged.joined_ranks;
-    if (join_rules_->divides_by_active_ranks) divisor = active_ranks;
-  }
-  // A comm hook divides by the size of the group, whatever the divisor.
-  const int divided_by = has_comm_hook() ? connection->ranks.size() : divisor;
-  if (divided_by != active_ranks) {
-    scale_means_for_joined_ranks(static_cast<double>(divided_by) / active_ranks,
-                                 merged.auxiliary_rounds[reducer.number_in_group()]);
-  }
-  reducer.start_round(divisor, reason);
-}
-
-void Wrapper::note_shared_means() {
-  joined_means_.forget_shared();
-  if (!joined_ranks_.any()) return;
-  for (const auto& other : all_on_group()) {
-    if (other.get() == this) continue;
-    for (Parameter& parameter : reducer.registry().all()) {
-      if (parameter.grad().defined() && other->tracks(parameter.tensor)) {
-        joined_means_.note_shared(parameter.grad());
-      }
-    }
-  }
-}
-
-void Wrapper::scale_means_for_joined_ranks(double factor, bool is_auxiliary) {
-  if (reducer.round()->kind() == RoundKind::kJoined) return;
-  // A rank that calls sync_gradients() in place of an auxiliary backward holds the same means.
-  if (is_auxiliary) return joined_means_.scale_earlier_parts(reducer.registry(), factor);
-  const Wrappers wrappers = all_on_group();
-  std::vector<const JoinedMeans*> others;
-  for (const auto& other : wrappers) {
-    if (other.get() != this) others.push_back(&other->joined_means_);
-  }
-  JoinedMeans::scale_shared(others, reducer.registry(), factor);
+  reducer.start_round(join ? join->begin_round(merged) : connection->ranks.size(), reason);
 }
 
 void Wrapper::close_round(const std::optional<Fault>& failure) {
   const RoundKind kind = reducer.round()->kind();
   CloseMessage mine;
-  mine.set_if(CloseMessage::kKeepBuffers, !wants_buffers_ && kind != RoundKind::kJoined);
+  mine.set_if(CloseMessage::kKeepBuffers, !buffers.are_wanted && kind != RoundKind::kJoined);
   mine.set_if(CloseMessage::kHasOtherWrappers, has_other_wrappers());
-  mine.set_if(CloseMessage::kHasDigest, !digest_.empty());
   // Only some ranks may have a wrapper on another group, and those would not start early.
-  const bool has_other_groups = all_on_group().size() < all().size();
+  const bool has_other_groups = wrappers_on(*connection).size() < all_wrappers().size();
   mine.set_if(CloseMessage::kInnerRoundIsUnpredictable,
               !take_inner_steadiness() || has_other_groups);
   may_start_in_inner_task_ = false;
@@ -305,30 +211,19 @@ void Wrapper::close_round(const std::optional<Fault>& failure) {
                              !merged.has(CloseMessage::kOtherCommunication);
   unused.learn(merged);
   unused_ = unused;
-  if (merged.has(CloseMessage::kHasDigest)) exchange_digests();
-  note_shared_means();
-  are_buffers_due_ = !merged.has(CloseMessage::kKeepBuffers);
+  if (join) join->end_round();
+  buffers.are_due = !merged.has(CloseMessage::kKeepBuffers);
   connection->has_several_wrappers = merged.has(CloseMessage::kHasOtherWrappers);
   connection->allows_turns_in_backward = reducer.schedule().can_order_communication();
 }
 
-void Wrapper::exchange_digests() {
-  const std::string mine = digest_.empty() ? "none" : std::exchange(digest_, "");
-  Bytes lines;
-  reducer.communicate([&] { lines = connection->channel().exchange(Topic::kLines, mine + '\n'); });
-  // Ranks that have joined have missed steps, so a difference would say nothing.
-  if (!joined_ranks_.any()) exchanged_digests_ = split_lines(lines);
-}
-
 void Wrapper::after_round() {
   // Beside a rank that has run out of inputs, every other would seem slow.
-  if (joined_ranks_.any()) timer.abandon_step();
+  if (join && join->has_joined_ranks()) timer.abandon_step();
   const Ledger& ledger = reducer.ledger();
   timer.end_step(ledger.rounds, ledger.last.bytes_sent + ledger.last.bytes_repaired,
                  ledger.last.bytes_skipped);
-  if (std::exchange(has_futures_, false)) callbacks->wait_for_futures();
-  if (!exchanged_digests_.empty())
-    callbacks->compare_digests(std::exchange(exchanged_digests_, {}));
+  if (std::exchange(buffers.has_hook_futures, false)) callbacks->wait_for_futures();
   reducer.warn_after_round();
 }
 
@@ -338,7 +233,7 @@ std::vector<int> Wrapper::end_backward(bool has_had_round) {
     reducer.note_local_accumulations(local_accumulations_);
   }
   reducer.end_no_sync_backward();
-  joined_means_.forget_copies();
+  if (join) join->end_backward();
   for (int id : local_accumulations_) reducer.registry().all()[id].note_if_gradient_is_unshared();
   return std::exchange(local_accumulations_, {});
 }
@@ -356,8 +251,8 @@ void Wrapper::before_accumulating(int id) {
   Parameter& parameter = reducer.registry().all()[id];
   if (!reducer.round()) {
     local_accumulations_.push_back(id);
-    if (join_rules_ && unused_.contains(parameter.index)) {
-      joined_means_.copy_before_accumulating(id, parameter.grad());
+    if (join && unused_.contains(parameter.index)) {
+      join->copy_before_accumulating(id, parameter.grad());
     }
   }
   reducer.before_accumulating(id, has_hook_after_accumulating(parameter.tensor));

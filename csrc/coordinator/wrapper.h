@@ -1,24 +1,16 @@
-// The C++ side of one FlexDDP: its hooks, its reducer, and what it asks of the other ranks.
+// The C++ side of one FlexDDP. It turns what its hooks see into the rounds of its reducer.
 #pragma once
 
 #include "autograd/observer.h"
+#include "coordinator/buffer_state.h"
 #include "coordinator/earlier_means.h"
-#include "coordinator/joined_means.h"
+#include "coordinator/join_block.h"
+#include "coordinator/wrapper_list.h"
 #include "reducer.h"
 #include "schedule/turn.h"
 #include "schedule/unused_parameters.h"
 
 namespace flexreduce {
-
-class Wrapper;
-using Wrappers = std::vector<std::shared_ptr<Wrapper>>;
-
-// How a wrapper behaves inside one `Join` block.
-struct JoinRules {
-  bool divides_by_active_ranks;
-  // Their join hooks run once for each forward, so a joined rank cannot follow a second backward.
-  bool has_other_joinables;
-};
 
 // Where in a backward a round opens.
 enum class Opening {
@@ -46,12 +38,8 @@ class Wrapper final : public Observer {
                                        std::unique_ptr<Callbacks> callbacks);
   ~Wrapper() override;
 
-  // Every wrapper in the process that has its hooks, in the order of construction.
-  static Wrappers all();
-  // Those of them that use the same process group as this one, which is among them.
-  Wrappers all_on_group() const;
-
   bool has_all_ranks_in(const c10d::ProcessGroup& group) const;
+  bool has_comm_hook() const { return !reducer.transport().abilities().allows_repair; }
 
   // The ranks have agreed that this is the same wrapper on all of them. It is a collective.
   void finish_connecting();
@@ -61,22 +49,9 @@ class Wrapper final : public Observer {
   void confirm_parameters();  // It is called without the connection's mutex.
   void begin_forward(bool is_capturing);
   void end_forward(ForwardKind kind, const std::vector<at::Tensor>& outputs);
-  void arm_by_hand();
+  void arm_without_forward();
   // Hooks any new accumulators, and records the caller's current streams for the next backward.
   void prepare_for_backward(bool is_capturing);
-
-  // A module's buffers are *due* from a round until they are next broadcast, unless some rank's
-  // last forward before that round said otherwise. So being due is the same on every rank.
-  bool are_buffers_due() const { return are_buffers_due_; }
-  void set_buffers_due(bool are_due) { are_buffers_due_ = wants_buffers_ = are_due; }
-  void note_last_forward(bool wants_buffers) { wants_buffers_ = wants_buffers; }
-  // Only inside a turn, of which `merged` is the result.
-  void broadcast_buffers(int source, const TurnRequest& merged);
-  void wait_for_futures_after_round() { has_futures_ = true; }
-
-  // The rules are empty outside a `Join` block.
-  void set_join_rules(std::optional<JoinRules> rules);
-  const std::optional<JoinRules>& join_rules() const { return join_rules_; }
 
   // `reason` is why this rank cannot launch during backward, if there is one.
   void open_round(RoundKind kind, HoldReason reason);
@@ -100,8 +75,6 @@ class Wrapper final : public Observer {
   // Returns the ids that the backward reached outside a round.
   std::vector<int> end_backward(bool has_had_round);
 
-  // For `unaveraged.py`. The next round compares the digest with the other ranks'.
-  void set_digest(std::string digest) { digest_ = std::move(digest); }
   int64_t rounds_opened() const { return rounds_opened_; }
 
   const uint64_t creation_order;  // In the order of construction, on this rank alone.
@@ -111,6 +84,8 @@ class Wrapper final : public Observer {
   const std::unique_ptr<Callbacks> callbacks;
   Reducer reducer;
   StepTimer timer;
+  BufferState buffers;
+  std::optional<JoinBlock> join;
 
  private:
   Wrapper(Setup setup, std::shared_ptr<Connection> connection,
@@ -128,28 +103,16 @@ class Wrapper final : public Observer {
   void refuse_late_hook(int id) override;
 
   bool has_other_wrappers() const;
-  bool has_comm_hook() const { return !reducer.transport().abilities().allows_repair; }
   void track_parameters();
   void free_removed_parameters();
-  void note_shared_means();
-  void scale_means_for_joined_ranks(double factor, bool is_auxiliary);
-  void exchange_digests();
   void start_round(const TurnRequest& merged, HoldReason reason);
 
-  std::optional<JoinRules> join_rules_;
-  Bits joined_ranks_;  // In the latest round of this `Join` block.
-  JoinedMeans joined_means_;
   EarlierMeans earlier_means_;  // For the open round.
   UnusedParameters unused_;
   std::vector<int> local_accumulations_;  // Of the running backward.
   int64_t rounds_opened_ = 0;
-  std::string digest_;
-  std::vector<std::string> exchanged_digests_;
   HoldReason hold_reason_ = HoldReason::kNone;  // Of the open round.
   bool may_start_in_inner_task_ = false;        // The same on every rank.
-  bool are_buffers_due_ = false;
-  bool wants_buffers_ = false;
-  bool has_futures_ = false;
   std::atomic<bool> has_unconfirmed_parameters_ = false;
 };
 

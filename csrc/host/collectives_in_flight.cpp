@@ -47,13 +47,17 @@ void abort_together(const std::vector<GroupPtr>& groups) {
 struct CollectivesInFlight::Entry {
   Entry(GroupPtr group, c10::Device device) : group(std::move(group)), device(device) {}
 
-  bool is_complete() const {
-    if (!is_issued) return false;
+  void end_with_current_stream() {
+    event.emplace(device.type())
+        .record(c10::impl::VirtualGuardImpl(device.type()).getStream(device));
+  }
+
+  // `held` is `work` as it was read under the mutex.
+  bool is_complete(c10d::Work* held) const {
     try {
-      return event ? event->query() : !work || work->isCompleted();
-    } catch (
-        const std::exception&) {  // The device has failed, which the training thread will hear.
-      return true;
+      return held ? held->isCompleted() : !event || event->query();
+    } catch (const std::exception&) {
+      return true;  // The device has failed, which the training thread will hear.
     }
   }
 
@@ -91,12 +95,12 @@ CollectivesInFlight::Tracking::Tracking(CollectivesInFlight& owner, int64_t roun
 CollectivesInFlight::Tracking::~Tracking() {
   // Freeing a tensor or a group may block, so these are let go after the mutex.
   std::deque<std::shared_ptr<Entry>> entries;
-  std::map<const c10d::Work*, GroupPtr> groups;
+  std::vector<std::shared_ptr<Entry>> with_callers_work;
   const std::lock_guard lock(mutex());
   if (--owner_.trackings_ > 0) return;
   tracking().erase(std::find(tracking().begin(), tracking().end(), &owner_));
   entries.swap(owner_.entries_);
-  groups.swap(owner_.groups_by_work_);
+  with_callers_work.swap(owner_.with_callers_work_);
 }
 
 void CollectivesInFlight::note_possible_misorder() {
@@ -104,15 +108,23 @@ void CollectivesInFlight::note_possible_misorder() {
   may_be_misordered_ = true;
 }
 
-void CollectivesInFlight::note_stream_wait(const c10d::Work* work) {
-  GroupPtr group;
-  {
-    const std::lock_guard lock(mutex());
-    for (CollectivesInFlight* each : tracking()) {
-      if (auto found = each->groups_by_work_.extract(work)) group = std::move(found.mapped());
-    }
+void CollectivesInFlight::release_work_that_callers_dropped() {
+  std::vector<std::shared_ptr<Entry>> dropped;
+  std::unique_lock lock(mutex());
+  for (CollectivesInFlight* each : tracking()) {
+    auto& entries = each->with_callers_work_;
+    const auto is_held = [](const auto& entry) { return entry->work.use_count() > 1; };
+    const auto first_dropped = std::partition(entries.begin(), entries.end(), is_held);
+    dropped.insert(dropped.end(), first_dropped, entries.end());
+    entries.erase(first_dropped, entries.end());
   }
-  if (group) Launch(group, /*is_on_device=*/true).ends_with_current_stream();
+  lock.unlock();
+  for (const auto& entry : dropped) {
+    entry->end_with_current_stream();
+    lock.lock();
+    const auto work = std::move(entry->work);
+    lock.unlock();
+  }
 }
 
 std::optional<CollectivesInFlight::Oldest> CollectivesInFlight::oldest_incomplete() {
@@ -129,8 +141,10 @@ std::optional<CollectivesInFlight::Oldest> CollectivesInFlight::oldest_incomplet
     const std::shared_ptr<Entry> entry = entries_.front();
     Oldest oldest{entry->group, round_, seconds_since(entry->launched_at),
                   seconds_since(std::max(entry->launched_at, progressed_at_)), may_be_misordered_};
+    if (!entry->is_issued) return oldest;
+    const auto work = entry->work;
     lock.unlock();
-    if (!entry->is_complete()) return oldest;
+    if (!entry->is_complete(work.get())) return oldest;
     complete = entry;
   }
 }
@@ -173,30 +187,31 @@ void CollectivesInFlight::abort_groups() noexcept {
 }
 
 CollectivesInFlight::Launch::Launch(const GroupPtr& group, bool is_on_device) {
-  const std::lock_guard lock(mutex());
+  std::unique_lock lock(mutex());
   for (CollectivesInFlight* each : tracking()) {
     each->groups_.try_emplace(group.get(), group);
     if (!is_on_device || each->device_.is_cpu() || is_capturing_on(each->device_)) continue;
     if (!entry_) entry_ = std::make_shared<Entry>(group, each->device_);
     each->entries_.push_back(entry_);
   }
+  lock.unlock();
+  if (entry_) release_work_that_callers_dropped();
 }
 
 CollectivesInFlight::Launch::~Launch() {
   if (entry_) entry_->is_issued = true;
 }
 
-void CollectivesInFlight::Launch::is_awaited_through(const c10d::Work* work) {
-  if (!entry_) return;
-  const std::lock_guard lock(mutex());
-  for (CollectivesInFlight* each : tracking()) each->groups_by_work_[work] = entry_->group;
+void CollectivesInFlight::Launch::ends_with_current_stream() {
+  if (entry_) entry_->end_with_current_stream();
 }
 
-void CollectivesInFlight::Launch::ends_with_current_stream() {
-  if (!entry_) return;
-  const c10::Device device = entry_->device;
-  entry_->event.emplace(device.type())
-      .record(c10::impl::VirtualGuardImpl(device.type()).getStream(device));
+void CollectivesInFlight::Launch::ends_with_callers_work(c10::intrusive_ptr<c10d::Work> work) {
+  if (!entry_ || !work) return;
+  const std::lock_guard lock(mutex());
+  if (tracking().empty()) return;
+  entry_->work = std::move(work);
+  tracking().front()->with_callers_work_.push_back(entry_);
 }
 
 void CollectivesInFlight::Launch::ends_with(c10::intrusive_ptr<c10d::Work> work) {

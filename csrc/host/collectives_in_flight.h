@@ -45,8 +45,6 @@ class CollectivesInFlight {
 
   // The ranks may have issued this round's collectives in different orders.
   void note_possible_misorder();
-  // The current stream has just been made to wait for this collective of the model's.
-  static void note_stream_wait(const c10d::Work* work);
 
   std::optional<Oldest> oldest_incomplete();
   // Does nothing unless a `Tracking` exists, or a second time. Returns whether it has aborted.
@@ -63,6 +61,7 @@ class CollectivesInFlight {
   struct Entry;
 
   static std::vector<CollectivesInFlight*>& tracking();
+  static void release_work_that_callers_dropped();
 
   // One mutex guards all objects. Nothing that can block is called while it is held.
   static std::mutex& mutex();
@@ -71,8 +70,7 @@ class CollectivesInFlight {
   c10::Device device_ = c10::kCPU;
   bool may_be_misordered_ = false;
   std::deque<std::shared_ptr<Entry>> entries_;
-  // The model's asynchronous collectives. The keys are only compared, and may have been freed.
-  std::map<const c10d::Work*, GroupPtr> groups_by_work_;
+  std::vector<std::shared_ptr<Entry>> with_callers_work_;
   Wait::Clock::time_point progressed_at_;
   std::map<const c10d::ProcessGroup*, WeakGroup> groups_;
   std::atomic<bool> is_aborted_ = false;
@@ -90,8 +88,9 @@ class CollectivesInFlight::Launch {
   void ends_with_current_stream();
   // This keeps the collective's tensors allocated for as long as the `Tracking` exists.
   void ends_with(c10::intrusive_ptr<c10d::Work> work);
-  // This does not, so the collective is in flight only once a stream waits for it.
-  void is_awaited_through(const c10d::Work* work);
+  // This keeps them only until the first launch after the caller has let go of the work. The caller
+  // has waited by then, so the end of the current stream takes the work's place.
+  void ends_with_callers_work(c10::intrusive_ptr<c10d::Work> work);
 
  private:
   std::shared_ptr<Entry> entry_;

@@ -35,14 +35,11 @@ class PythonCallbacks final : public Callbacks {
   }
 
   void confirm_parameters() override { call<void>("confirm_parameters"); }
-  void note_local_backward(const std::vector<at::Tensor>& sample, bool has_layer_on_data) override {
-    call<void>("note_local_backward", sample, has_layer_on_data);
+  void note_local_backward(const std::vector<at::Tensor>& sample) override {
+    call<void>("note_local_backward", sample);
   }
   void note_autograd_grad(const std::vector<at::Tensor>& sample) override {
     call<void>("note_autograd_grad", sample);
-  }
-  void compare_digests(const std::vector<std::string>& digests) override {
-    call<void>("compare_digests", digests);
   }
 
   void warn_newly_averaged(const std::vector<std::string>& parameters) override {

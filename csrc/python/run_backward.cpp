@@ -48,7 +48,7 @@ class TimedBackward {
 
  private:
   static void enter(StepPhase phase) {
-    for (const auto& wrapper : Wrapper::all()) wrapper->timer.enter(phase);
+    for (const auto& wrapper : all_wrappers()) wrapper->timer.enter(phase);
   }
 };
 
@@ -70,7 +70,7 @@ py::object call_engine(const py::object& run_backward, const py::args& arguments
   std::optional<TimedBackward> timed;
   if (differentiated.empty() && current_task() == kNoTask) timed.emplace();
   without_gil([&] {
-    for (const auto& wrapper : Wrapper::all()) {
+    for (const auto& wrapper : all_wrappers()) {
       // autograd.grad adds to no gradient, and may be called while parameters are swapped.
       if (differentiated.empty()) {
         wrapper->confirm_parameters();

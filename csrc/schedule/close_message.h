@@ -21,9 +21,8 @@ struct CloseMessage {
     kAuxiliary = 512,         // The round's kind is RoundKind::kAuxiliary.
     kRanBackward = 1024,      // The round is a backward's, of any kind.
     kFollowsForward = 2048,   // It is also the first since a synchronising forward.
-    kHasDigest = 4096,        // Gradients were applied without a round, and are to be compared.
     // The round does not show what the next will bring, if that opens in an inner backward.
-    kInnerRoundIsUnpredictable = 8192,
+    kInnerRoundIsUnpredictable = 4096,
   };
 
   bool has(Flag flag) const { return flags & flag; }

@@ -39,7 +39,7 @@ class UnusedParameters {
     if (merged.has(CloseMessage::kFollowsForward)) {
       used_ = merged.accumulated;
     } else if (!merged.has(CloseMessage::kRanBackward)) {
-      used_.reset();  // All ranks ran the round by hand, which ends the step.
+      used_.reset();  // All ranks called `sync_gradients()`, which ends the step.
     } else if (used_) {
       used_ = *used_ | merged.accumulated;
     }

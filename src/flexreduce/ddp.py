@@ -15,13 +15,14 @@ from flexreduce._build import load
 from flexreduce._replicated import nesting, parameters, replicas, report
 from flexreduce._replicated.buffers import ModuleBuffers
 from flexreduce._replicated.join import FlexJoinHook
+from flexreduce._replicated.native_interface import Logger, NativeStyleReducer
 from flexreduce._replicated.options import (
     Options,
     read_options,
     refuse_optimizer_in_backward,
     refuse_unsupported,
 )
-from flexreduce._replicated.reducer import Logger, Reducer, is_in_backward
+from flexreduce._torch.engine import is_in_backward
 from flexreduce.diagnosis import Diagnosis
 from flexreduce.stats import ModuleUsage, Stats
 
@@ -50,7 +51,7 @@ class FlexDDP(DistributedDataParallel):
         SyncError: On every rank, if their models differ.
     """
 
-    reducer: Reducer  # type: ignore[assignment]
+    reducer: NativeStyleReducer  # type: ignore[assignment]
     logger: Logger  # type: ignore[assignment]
 
     def __init__(
@@ -90,7 +91,7 @@ class FlexDDP(DistributedDataParallel):
         Call it in place of a backward that this rank skips while others run theirs, or on every
         rank after a backward that bypassed the wrapper.
         """
-        self.reducer.run_round_by_hand()
+        self.reducer.sync_gradients()
 
     def check_replicas(self) -> None:
         """Raises `SyncError`, naming the first parameter whose bits differ between ranks.
@@ -99,7 +100,7 @@ class FlexDDP(DistributedDataParallel):
         """
         reducer = self.reducer
         reducer.connect()
-        named = reducer.scan_module().named
+        named = reducer.parameters.scan_module().named
         replicas.check_same_values(reducer.core, self.process_group.rank(), named)
 
     def stats(self) -> Stats:
@@ -158,7 +159,7 @@ class FlexDDP(DistributedDataParallel):
         state["_flex_origin"] = self.reducer.constructor_call
         if self.reducer.buffers.are_broadcast_between_rounds():
             # DDP's flag follows this rank's last forward, and all ranks' copies must agree.
-            state["require_forward_param_sync"] = self.reducer.core.are_buffers_due
+            state["require_forward_param_sync"] = self.reducer.core.buffers.are_due
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -186,7 +187,7 @@ class FlexDDP(DistributedDataParallel):
         self._passing_sync_batchnorm_handle(self.module)
         group, options = self.process_group, Options(**self._flex_options)
         ignored, constructor_call = self.parameters_to_ignore, vars(self).pop("_flex_origin", None)
-        self.reducer = Reducer(
+        self.reducer = NativeStyleReducer(
             self.module,
             ignored,
             group,
@@ -196,7 +197,7 @@ class FlexDDP(DistributedDataParallel):
             self.find_unused_parameters,
         )
         self.reducer.buffers = ModuleBuffers(self, self.reducer.core)
-        self.reducer.core.set_buffers_due(self.reducer.buffers.are_wanted_by_next_forward())
+        self.reducer.buffers.set_due(self.reducer.buffers.are_wanted_by_next_forward())
         self.reducer.core.set_sync_enabled(self.require_backward_grad_sync)
         self.logger = Logger(self.module, group)
 
@@ -209,7 +210,7 @@ class FlexDDP(DistributedDataParallel):
         state = {f"parameter {key!r}": value for key, value in named if key not in ignored}
         if with_buffers:
             state |= {f"buffer {key!r}": value for key, value in self.named_module_buffers.items()}
-        reduced = {id(tensor) for _, tensor in self.reducer.scan.named}
+        reduced = {id(tensor) for _, tensor in self.reducer.parameters.scan.named}
         others = [(label, tensor) for label, tensor in state.items() if id(tensor) not in reduced]
         self.reducer.connect([(label, f"{t.dtype} {list(t.shape)}") for label, t in others])
         tensors = [tensor.detach() for tensor in state.values()]
@@ -243,11 +244,11 @@ class FlexDDP(DistributedDataParallel):
         outer = DistributedDataParallel._active_ddp_module
         if outer is not None and not isinstance(outer, FlexDDP):
             nesting.refuse_native_wrapper_outside(self, outer)
-        self.reducer.unaveraged.before_forward()
+        self.reducer.unaveraged.check_for_update()
         if block := self.reducer.join_block:
             block.before_forward(self)
         if not self.require_forward_param_sync and self._buffers_stay_due():
-            self.reducer.core.set_buffers_due(True)
+            self.reducer.buffers.set_due(True)
         moved = super()._pre_forward(*inputs, **kwargs)
         self.reducer.begin_forward()
         return moved
@@ -260,7 +261,7 @@ class FlexDDP(DistributedDataParallel):
         self.require_forward_param_sync = (
             torch.is_grad_enabled() and self.require_backward_grad_sync
         )
-        self.reducer.core.note_last_forward(self.reducer.buffers.are_wanted_by_next_forward())
+        self.reducer.buffers.note_forward()
         if block := self.reducer.join_block:
             block.after_forward(self, synchronises)
         return output
@@ -272,7 +273,7 @@ class FlexDDP(DistributedDataParallel):
             and self.require_backward_grad_sync
             and self.reducer.buffers.are_broadcast_between_rounds()
             and not is_in_backward()
-            and self.reducer.is_frozen()
+            and self.reducer.parameters.are_frozen()
         )
 
     def _sync_buffers(self) -> None:
@@ -282,7 +283,7 @@ class FlexDDP(DistributedDataParallel):
                 buffers.copy_from(source=0, is_in_backward=False, may_have_changed=False)
             return
         stay_due = self._buffers_stay_due()
-        if stay_due or (core.are_buffers_due and not is_in_backward()):
+        if stay_due or (core.buffers.are_due and not is_in_backward()):
             core.broadcast_buffers(load().BufferRequest(stay_due, buffers.have_changed()))
             buffers.warn_of_local_buffers()
 

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from flexreduce import FlexDDP, PeerBackwardError
+from support.oracle import assert_gradients, gradients_of, mean_of
 from support.ranks import run_ranks
 
 WIDTH = 8
@@ -59,12 +60,7 @@ def scenario(**how: Any) -> Callable:
 
 
 def require_mean(module: nn.Module, replicas: list[nn.Module], divisor: int | None) -> None:
-    for name, parameter in module.named_parameters():
-        held = [grad for each in replicas if (grad := each.get_parameter(name).grad) is not None]
-        assert (parameter.grad is None) == (not held), f"{name} is wrongly None, or wrongly not"
-        if held:
-            mean = sum(held) / (divisor or len(replicas))
-            assert torch.allclose(parameter.grad, mean, 1e-9, 1e-9), f"{name} is not the mean"
+    assert_gradients(module, mean_of([gradients_of(each) for each in replicas], divisor))
 
 
 class Stack(nn.Module):

@@ -7,6 +7,7 @@ import pytest
 
 from support.build import build_program
 from support.launch import can_run, run
+from support.marks import slow
 
 PARTS = {
     "rounds": ["schedule/*.cpp", "host/socket_channel.cpp", "host/link.cpp"],
@@ -20,7 +21,9 @@ FIXED_ADDRESSES = ["setarch", "-R"] if can_run("setarch", "-R", "true") else []
 @pytest.mark.parametrize(
     ("name", "sanitizers"),
     [
-        *((name, "address,undefined") for name in PARTS),
+        slow("rounds", "address,undefined"),  # The whole extension is run under these too.
+        ("round_states", "address,undefined"),
+        ("shared_sums", "address,undefined"),
         ("rounds", "thread"),
         ("shared_sums", "thread"),
     ],

@@ -10,8 +10,9 @@ import torch
 
 from emulator.counters import assert_no_faults
 from flexreduce import FlexDDP
-from gpu.devices import GLOO, PATIENCE, TWO_RANKS, Setup, needs_cuda, on, on_devices
+from gpu.devices import GLOO, PATIENCE, TWO_RANKS, Setup, needs_cuda, on_devices
 from support import cases, hard_cases
+from support.marks import slow
 from support.oracle import TINY_BUCKETS, cases_in, train
 
 pytestmark = needs_cuda
@@ -57,7 +58,7 @@ def outcomes(setup, batch):
 
 
 @pytest.mark.parametrize("name", CASES)
-@on(TWO_RANKS, GLOO)
+@pytest.mark.parametrize("setup", [TWO_RANKS, slow(GLOO)], ids=str)
 def test_a_scenario_is_exact(setup, name):
     outcome = outcomes(setup, list(CASES).index(name) // BATCH_SIZE)[name]
     if isinstance(outcome, AssertionError):

@@ -93,5 +93,6 @@ def halve_a_long_span(rank, world):
     return values[0].item(), values[1:].amin().item(), values[1:].amax().item()
 
 
+@pytest.mark.slow
 def test_a_span_of_more_than_2_to_the_31_elements():
     assert on_devices(halve_a_long_span) == [(1, 0.5, 0.5)]

@@ -154,32 +154,15 @@ def test_a_harmless_habit_is_quiet(step):
 
 
 @pytest.mark.parametrize("update", [with_optimizer, with_fused_optimizer, in_place, through_data])
-@pytest.mark.parametrize("mistake", ["bypass", "bypass after a round", "uneven penalty"])
+@pytest.mark.parametrize("mistake", ["bypass", "bypass after a round"])
 def test_a_drift_warns_once(mistake, update):
     def step(model, index):
         if mistake != "bypass":
             plain(model, index)
-        penalise(model, 1 + index) if mistake == "uneven penalty" else bypass(model, index)
+        bypass(model, index)
 
     for index, (text,) in enumerate(warnings_of(step, update)):
         assert f"rank {index} reached 'layers.0.weight'" in text and "sync_gradients()" in text
-
-
-def test_a_penalty_on_one_rank_warns_there():
-    def step(model, index):
-        plain(model, index)
-        if index == 1:
-            penalise(model)
-
-    def body(rank):
-        model = rank.wrap(Stack())
-        with our_warnings() as texts:
-            for _ in range(2):
-                step(model, rank.index)
-                with_optimizer(model)
-        return len(texts)
-
-    assert run_scenario(body) == [0, 1]
 
 
 @scenario()
@@ -230,25 +213,18 @@ def test_gradients_written_in_place_are_refused_by_the_second_step(rank):
             optimizer.step()
 
 
-@scenario()
-def test_an_update_by_hand_is_refused_in_the_next_step(rank):
-    def write_after_arming(model):
-        with model.no_sync():
-            loss = model(batch(rank.index)).sum()
-        model.reducer.prepare_for_backward([loss])
-        for parameter in model.parameters():
-            edge = torch.autograd.graph.get_gradient_edge(parameter)
-            (parameter.grad,) = torch.autograd.grad(loss, [edge], retain_graph=True)
-
-    model = rank.wrap(Stack())
-    write_after_arming(model)
-    in_place(model)
-    with pytest.raises(SyncError, match=r"has updated .* now differ"):
-        write_after_arming(model)
+def write_after_arming(model, index):
+    with model.no_sync():
+        loss = model(batch(index)).sum()
+    model.reducer.prepare_for_backward([loss])
+    for parameter in model.parameters():
+        edge = torch.autograd.graph.get_gradient_edge(parameter)
+        (parameter.grad,) = torch.autograd.grad(loss, [edge], retain_graph=True)
 
 
-def test_updates_by_hand_after_a_plain_forward_warn():
-    for (text,) in warnings_of(write_gradients, in_place):
+@pytest.mark.parametrize("write", [write_gradients, write_after_arming])
+def test_updates_without_an_optimizer_warn(write):
+    for (text,) in warnings_of(write, in_place):
         assert "after autograd.grad" in text
 
 

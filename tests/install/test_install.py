@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from support.launch import ROOT, run, torchrun_command
+from support.marks import slow
 
 pytestmark = pytest.mark.install
 NOT_ACTIVATED = {"PYTHONPATH": "", "PATH": "/usr/bin:/bin"}
@@ -41,7 +42,7 @@ def install(source, folder):
     return python
 
 
-@pytest.mark.parametrize("kind", ["wheel", "sdist", "git"])
+@pytest.mark.parametrize("kind", ["wheel", slow("sdist"), "git"])
 def test_it_installs_beside_torch_and_trains(kind, sources, tmp_path):
     command = torchrun_command(install(sources[kind], tmp_path))
     script = ROOT / "examples/unchanged_ddp.py"
@@ -50,6 +51,7 @@ def test_it_installs_beside_torch_and_trains(kind, sources, tmp_path):
     assert "--reduce-dtype" in run(tmp_path / "env/bin/flexreduce", "run", "-h", env=NOT_ACTIVATED)
 
 
+@pytest.mark.slow
 def test_eight_ranks_share_one_build_after_a_killed_one(sources, tmp_path):
     python = install(sources["wheel"], tmp_path)
     cold = {**NOT_ACTIVATED, "XDG_CACHE_HOME": str(tmp_path / "cache")}

@@ -29,7 +29,7 @@ from jobs.program import Program, Stack
 from support.cases import WIDTH
 from support.faults import our_warnings
 from support.joinable import StepCounter
-from support.oracle import with_lazy_buckets
+from support.oracle import ROUNDING_NOISE, gradients_of, mean_of, set_gradients, with_lazy_buckets
 from support.ranks import run_ranks
 
 EXPECTED_WARNINGS = ("could not connect", "are now averaged too", "the buffers 'cache'")
@@ -101,10 +101,9 @@ def replay(job):
 
 
 def average(stacks, divisor):
-    for copies in zip(*(stack.parameters() for stack in stacks), strict=True):
-        if held := [each.grad for each in copies if each.grad is not None]:
-            for each in copies:
-                each.grad = sum(held) / divisor
+    mean = mean_of([gradients_of(stack) for stack in stacks], divisor)
+    for stack in stacks:
+        set_gradients(stack, mean)
 
 
 def register_hooks(job, models):
@@ -194,8 +193,10 @@ def check_step(step, got, expected):
             rounds = chain(*result), chain(*first), chain(*expected)
             for own, first_ranks, mean in zip(*rounds, strict=True):
                 assert (own is None) == (mean is None), "a gradient is wrongly None, or wrongly not"
-                assert own is None or np.array_equal(own, first_ranks), "the ranks' bits differ"
-                assert own is None or np.allclose(own, mean, 1e-9, 1e-9), "it is not the mean"
+                if own is not None:
+                    assert np.array_equal(own, first_ranks), "the ranks' bits differ"
+                    allowed = max(1e-9 * abs(mean).max(), ROUNDING_NOISE)
+                    assert np.allclose(own, mean, 0, allowed), "it is not the mean"
         return "exact"
     wanted = {
         "exact": ("no error",),

@@ -22,7 +22,7 @@ from flexreduce import FlexDDP, PeerBackwardError, fully_shard
 from sharded import oracle
 from sharded.models import Layer, Stack
 from support import cases
-from support.oracle import TINY_BUCKETS, assert_gradients, mean_gradients, run_step
+from support.oracle import TINY_BUCKETS, assert_gradients, mean_gradients, run_step, set_gradients
 
 STEPS = 6
 LINE_UPS = [
@@ -212,8 +212,7 @@ def live_once(seed, rank, world):
         expected = mean_gradients(step, bare, range(world), number)
         run_step(step, models, raw, rank, number)
         assert_gradients(shards, expected)
-        for name, parameter in bare.named_parameters():
-            parameter.grad = expected.get(name)
+        set_gradients(bare, expected)
         for optimizer in optimizers:
             optimizer.step()
             optimizer.zero_grad()

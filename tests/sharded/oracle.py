@@ -12,11 +12,12 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule
-from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.distributed.tensor import DTensor
 
 from flexreduce import fully_shard
 from flexreduce._torch.fsdp_names import reason_to_refuse
 from support.cases import mse
+from support.oracle import assert_gradients, gradients_of, mean_of, set_gradients
 from support.ranks import run_ranks
 
 TOLERANCE = 1e-9
@@ -105,15 +106,9 @@ def check_step(model, bare, step, number, tolerance=TOLERANCE, data_ranks=None):
     result = replay(step, model, rank, number)
     assert_close(result.to(results[rank].dtype), results[rank], f"step {number}: result", tolerance)
     assert is_sharded(model) or data_ranks, f"step {number}: some parameters are still whole"
-    for name, param in model.named_parameters():
-        held = [g for each in replicas if (g := each.get_parameter(name).grad) is not None]
-        bare.get_parameter(name).grad = mean = sum(held) / world if held else None
-        assert (param.grad is None) == (not held), f"step {number}: {len(held)} hold {name}.grad"
-        if held:  # Each rank checks its own shard, which is much quicker than gathering them.
-            assert param.grad.placements == param.placements
-            shard = distribute_tensor(mean, param.device_mesh, param.placements, src_data_rank=None)
-            what = f"step {number}: {name}.grad"
-            assert_close(param.grad.to_local(), shard.to_local(), what, tolerance)
+    expected = mean_of([gradients_of(each) for each in replicas])
+    assert_gradients(model, expected, tolerance)
+    set_gradients(bare, expected)
 
 
 def compare(model, bare, step, steps=4, **how):

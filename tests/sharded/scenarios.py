@@ -198,7 +198,7 @@ def reshard_to_a_smaller_mesh():
 
 @scenario()
 def habit_that_breaks():
-    """After steps on which all agree, ranks skip, add and reorder layers that the plan has."""
+    """After steps on which all agree, ranks skip, add and reorder layers that the recording has."""
     usual = (0, 1, 3)
     changes = [((0, 3), (0, 3)), (usual, (0, 1, 2, 3)), (usual, (0, 3, 1)), (usual, (0,))]
     for change in changes:
@@ -207,7 +207,7 @@ def habit_that_breaks():
 
 @scenario()
 def habit_that_breaks_inside_a_unit():
-    """The plan reduces one half of each layer. Then a rank uses the other, with or without it."""
+    """The recording reduces one half of each layer. Then a rank uses the other, or both."""
 
     class Halves(Layer):
         def forward(self, x, names):

@@ -41,11 +41,11 @@ def warm_up(model, steps):
     model.zero_grad()
 
 
-# After three equal steps the ranks follow a plan, and so wait in a collective and not on the host.
-asking_or_planned = pytest.mark.parametrize("steps_before", [1, 3], ids=["asking", "planned"])
+# After three equal steps the ranks replay a recording, and so wait in a collective.
+asking_or_replayed = pytest.mark.parametrize("steps_before", [1, 3], ids=["asking", "replayed"])
 
 
-@asking_or_planned
+@asking_or_replayed
 @pytest.mark.parametrize("where", ["forward", "backward"])
 def test_dead_rank_is_named(where, steps_before):
     def body(rank, world):
@@ -73,7 +73,7 @@ def test_dead_rank_is_named_on_a_mesh_with_no_group_of_its_own():
     run_ranks(body, 8, may_die=[3], deadline=60)
 
 
-@asking_or_planned
+@asking_or_replayed
 def test_stalled_rank_is_logged_and_training_goes_on(steps_before, monkeypatch):
     monkeypatch.setenv("FLEXREDUCE_STALL_SECONDS", "1")
 
@@ -116,7 +116,7 @@ def raise_on(rank):
         raise ArithmeticError("planted")
 
 
-@asking_or_planned
+@asking_or_replayed
 def test_backward_that_raises_is_named_and_leaves_nothing_behind(steps_before):
     def body(rank, world):
         model, bare = oracle.twins(Stack)
@@ -130,7 +130,7 @@ def test_backward_that_raises_is_named_and_leaves_nothing_behind(steps_before):
     run_ranks(body, 3)
 
 
-@asking_or_planned
+@asking_or_replayed
 def test_rank_whose_forward_raised_can_still_take_part(steps_before):
     def step(model, rank, number):
         def call(layer, x):

@@ -99,7 +99,7 @@ def test_wrapper_that_forwards_attributes_has_its_own_sync_gradients(rank, world
 
 
 @in_ranks()
-def test_plan_of_a_backward_that_starts_in_a_frozen_model_reduces_nothing(rank, world):
+def test_recording_of_a_backward_that_starts_in_a_frozen_model_reduces_nothing(rank, world):
     critic, _ = oracle.twins(lambda: Stack().requires_grad_(False))
     model, _ = oracle.twins(Stack)
     for _ in range(4):

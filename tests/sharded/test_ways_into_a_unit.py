@@ -138,7 +138,7 @@ def test_weight_that_is_taken_with_full_tensor(replicas):
 
 
 @in_ranks()
-def test_wrong_plan_keeps_a_penalty_on_the_shards_of_a_skipped_layer(rank, world):
+def test_wrong_recording_keeps_a_penalty_on_the_shards_of_a_skipped_layer(rank, world):
     def step(model, rank, number):
         shards = (p.to_local() if isinstance(p, DTensor) else p for p in model.parameters())
         penalty = sum(shard.square().sum() for shard in shards)

@@ -6,7 +6,7 @@ import os
 import torch
 import torch.distributed as dist
 
-from support.oracle import assert_gradients
+from support.oracle import assert_gradients, gradients_of, mean_of
 
 
 def pose_as_torchrun(rank, world):
@@ -22,12 +22,9 @@ def pose_as_torchrun(rank, world):
 
 def assert_mean_of_local(raw, twin, tolerance=None):
     """`twin` has this rank's gradients, from a copy that no wrapper has seen."""
-    mine = {name: p.grad for name, p in twin.named_parameters() if p.grad is not None}
+    mine = {name: gradient.cpu() for name, gradient in gradients_of(twin).items()}
     dist.all_gather_object(everyones := [None] * dist.get_world_size(), mine)
-    expected = {
-        name: sum(each[name] for each in everyones if name in each) / len(everyones)
-        for name in set().union(*everyones)
-    }
+    expected = mean_of(everyones)
     assert expected
     assert_gradients(raw, expected, tolerance)
 

@@ -13,6 +13,8 @@ from support.cases import Case, Net, batch, mse
 from support.ranks import run_ranks
 
 TINY_BUCKETS = {"bucket_cap_mb": 0.001}  # About two toy layers, so a model spans several buckets.
+# All that double precision leaves of a gradient that is zero in theory, as a bias before a norm.
+ROUNDING_NOISE = 1e-13
 
 
 def with_lazy_buckets(module, **options):
@@ -33,20 +35,34 @@ def run_step(step_of, model, raw, rank, step):
     step_of(model, raw, rank, step)
 
 
-def mean_gradients(step_of, twin, ranks, step, divisor=None):
-    """By name. A gradient that is None on every rank is absent."""
+def gradients_of(module):
+    """By name. A gradient that is None is absent."""
+    return {name: p.grad.detach() for name, p in module.named_parameters() if p.grad is not None}
+
+
+def mean_of(everyones, divisor=None):
+    """The mean of the ranks' `gradients_of`, in double precision. An absent one counts as zero."""
     total = {}
-    for rank in ranks:
-        replica = copy.deepcopy(twin)
+    for gradients in everyones:
+        for name, grad in gradients.items():
+            grad = grad.to(torch.promote_types(grad.dtype, torch.float64))
+            if name in total and total[name].is_sparse:
+                grad, total[name] = total[name], grad  # Only dense + sparse is defined.
+            total[name] = total[name] + grad if name in total else grad
+    return {name: grad / (divisor or len(everyones)) for name, grad in total.items()}
+
+
+def mean_gradients(step_of, twin, ranks, step, divisor=None):
+    """Replays the step of each of these ranks on a copy of `twin`."""
+    replicas = {rank: copy.deepcopy(twin) for rank in ranks}
+    for rank, replica in replicas.items():
         run_step(step_of, replica, replica, rank, step)
-        for name, parameter in replica.named_parameters():
-            if parameter.grad is not None:
-                grad = parameter.grad.detach()
-                grad = grad.to(torch.promote_types(grad.dtype, torch.float64))
-                if name in total and total[name].is_sparse:
-                    grad, total[name] = total[name], grad  # Only dense + sparse is defined.
-                total[name] = total[name] + grad if name in total else grad
-    return {name: grad / (divisor or len(ranks)) for name, grad in total.items()}
+    return mean_of([gradients_of(each) for each in replicas.values()], divisor)
+
+
+def set_gradients(module, gradients):
+    for name, parameter in module.named_parameters():
+        parameter.grad = gradients[name].to(parameter, copy=True) if name in gradients else None
 
 
 def _own_part(whole, like):
@@ -57,7 +73,10 @@ def _own_part(whole, like):
 
 
 def assert_gradients(raw, expected, tolerance=None):
-    """`raw` is a module, or its parameters by name."""
+    """`raw` is a module, or its parameters by name.
+
+    The tolerance is a share of each gradient's own largest element.
+    """
     for name, parameter in raw.items() if isinstance(raw, dict) else raw.named_parameters():
         got, want = parameter.grad, expected.get(name)
         assert (got is None) == (want is None), f"{name}: got {got}, expected {want}"
@@ -65,13 +84,16 @@ def assert_gradients(raw, expected, tolerance=None):
             continue
         assert got.layout == want.layout, name
         error = tolerance or max(1e-9, 8 * torch.finfo(got.dtype).eps)
-        got, want = got.detach(), want.to_dense()
-        scale = max(1.0, want.abs().max().item()) if want.numel() else 1.0
+        got, want = got.detach(), want.to_dense().to(got.device)
+        allowed = max(error * want.abs().max().item(), ROUNDING_NOISE) if want.numel() else 0
         if isinstance(got, DTensor):
             assert got.placements == parameter.placements, name
             got, want = got.to_local(), _own_part(want, got)
         got = got.to_dense().to(want.dtype)
-        assert torch.allclose(got, want, rtol=0, atol=error * scale), f"{name} is not the mean"
+        assert got.shape == want.shape, name
+        assert torch.allclose(got, want, rtol=0, atol=allowed), (
+            f"{name} is not the mean: off by {(got - want).abs().max():.1e}, not {allowed:.1e}"
+        )
 
 
 def digest(tensors):

@@ -1,12 +1,11 @@
 """Transformers' Trainer with FSDP2, whose every step is compared with an unsharded model's."""
 
 import torch
-import torch.distributed as dist
 from transformers import OPTConfig, OPTForCausalLM, Trainer, TrainerCallback, TrainingArguments
 
 import flexreduce
 from sharded import oracle
-from support.frameworks import clean_copy
+from support.frameworks import assert_mean_of_local, clean_copy
 
 
 class CheckedTrainer(Trainer, TrainerCallback):
@@ -52,15 +51,7 @@ class CheckedTrainer(Trainer, TrainerCallback):
         return super().training_step(model, inputs, num_items_in_batch)
 
     def on_pre_optimizer_step(self, *_, **__):
-        mine = {
-            name: p.grad.cpu() for name, p in self.twin.named_parameters() if p.grad is not None
-        }
-        dist.all_gather_object(everyones := [None] * 2, mine)
-        for name, param in self.model.named_parameters():
-            held = [each[name] for each in everyones if name in each]
-            assert (param.grad is None) == (not held), name
-            if held:
-                oracle.assert_close(param.grad.full_tensor(), sum(held) / 2, name)
+        assert_mean_of_local(self.model, self.twin)
         self.checked_steps += 1
 
 

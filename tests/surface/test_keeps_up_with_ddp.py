@@ -11,7 +11,7 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from flexreduce import FlexDDP
-from flexreduce._replicated.reducer import Logger, Reducer
+from flexreduce._replicated.native_interface import Logger, NativeStyleReducer
 from support.cases import Net
 from support.ranks import run_ranks
 
@@ -65,7 +65,7 @@ def test_the_reducer_and_logger_have_every_method_that_ddp_calls():
     assert vars(FlexDDP).keys() >= REPLACED
     for name in REPLACED | NEVER_CALLED:
         source = source.replace(inspect.getsource(getattr(DistributedDataParallel, name)), "")
-    for attribute, ours in (("reducer", Reducer), ("logger", Logger)):
+    for attribute, ours in (("reducer", NativeStyleReducer), ("logger", Logger)):
         called = set(re.findall(rf"\.{attribute}\.(\w+)\(", source))
         called -= {"_set_mixed_precision_param_dtype"}  # The constructor refuses mixed_precision.
         assert len(called) > 4 and not {name for name in called if not hasattr(ours, name)}

@@ -17,6 +17,7 @@ import torch.distributed as dist
 
 from flexreduce._ranks.connection import Connection
 from flexreduce._ranks.roll_call import BackgroundThread, RollCall, group_timeout
+from flexreduce._torch import groups
 
 _LOG = logging.getLogger("flexreduce")
 _POLL_SECONDS = 0.25
@@ -63,9 +64,8 @@ class _AbortWatch(BackgroundThread):
     def _poll(self) -> bool:
         """Returns whether there is still something to watch."""
         group, connection = self._group(), self._connection()
-        if not connection or group not in dist.distributed_c10d._world.pg_map:
+        if not connection or group is None or not groups.is_registered(group):
             return False
-        assert group is not None
         reason = self._lost_neighbour(connection) or self._late_collective(group, connection)
         if not reason or not connection.core.in_flight.abort_if_tracking(reason):
             return True

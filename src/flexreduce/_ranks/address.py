@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-import torch.distributed as dist
+from flexreduce._torch import groups
 
 _SIOCGIFFLAGS, _SIOCGIFADDR = 0x8913, 0x8915
 _IFF_RUNNING = 0x40
@@ -79,10 +79,8 @@ def _address_towards(host: str) -> str:
 
 
 def _store_host() -> str | None:
-    store = dist.distributed_c10d._get_default_store()
-    while isinstance(store, dist.PrefixStore):
-        store = store.underlying_store
-    return store.host if isinstance(store, dist.TCPStore) else os.environ.get("MASTER_ADDR")
+    server = groups.tcp_store_under(groups.default_store())
+    return server.host if server else os.environ.get("MASTER_ADDR")
 
 
 def own_address(is_one_host: bool) -> str:

@@ -19,6 +19,7 @@ import torch
 import torch.distributed as dist
 
 from flexreduce._ranks.connection import Connection
+from flexreduce._torch import groups
 
 _LOG = logging.getLogger("flexreduce")
 _MOST_NAMED = 8
@@ -191,12 +192,12 @@ class RollCall:
         return f"rank {me} has waited {self._seconds:.0f} s"
 
     def _keep_polling(self) -> None:
-        if self._group not in dist.distributed_c10d._world.pg_map:
+        if not groups.is_registered(self._group):
             return  # A group that was made by hand has no store.
         if self._thread is None or time.monotonic() > self._thread.needed_until:
             if self._thread:
                 self._thread.dismiss()
-            store = dist.distributed_c10d._get_process_group_store(self._group)
+            store = groups.store_of(self._group)
             key = f"flexreduce/{self._connection.name}"
             attendance = Attendance(store, key, self._group.rank(), len(self._ranks))
             self._thread = _PollingThread(attendance, self._poll_seconds)

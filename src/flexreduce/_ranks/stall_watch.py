@@ -26,6 +26,7 @@ from flexreduce._ranks.roll_call import (
     group_timeout,
     name_ranks,
 )
+from flexreduce._torch import groups
 
 _LOG = logging.getLogger("flexreduce")
 # As late as still gives an answer by `stall_seconds`, so that a long step costs the store nothing.
@@ -35,15 +36,11 @@ _WATCHES: weakref.WeakKeyDictionary[Connection, "_StallWatch"] = weakref.WeakKey
 
 def _is_served(store: dist.Store) -> bool:
     """Rank 0 may serve the store, and may have finished. torch would then print a stack trace."""
-    while isinstance(store, dist.PrefixStore):
-        store = store.underlying_store
-    if (
-        not isinstance(store, dist.TCPStore)
-        or os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-    ):
+    server = groups.tcp_store_under(store)
+    if server is None or os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
         return True
     try:
-        socket.create_connection((store.host, store.port), timeout=5).close()
+        socket.create_connection((server.host, server.port), timeout=5).close()
     except OSError:
         return False
     return True
@@ -71,9 +68,8 @@ class _StallWatch(BackgroundThread):
     def _poll(self) -> bool:
         """Returns whether there is still a group to watch."""
         group, connection = self._group(), self._connection()
-        if not connection or group not in dist.distributed_c10d._world.pg_map:
+        if not connection or group is None or not groups.is_registered(group):
             return False
-        assert group is not None
         if (position := connection.core.position()) != self._position:
             self._position, self._moved_at = position, time.monotonic()
             self._has_logged = False
@@ -83,7 +79,7 @@ class _StallWatch(BackgroundThread):
         is_idle = POLLS_TO_ANSWER * self._poll_seconds <= seconds < latest
         if not is_idle and not self._attendance:
             return True
-        store = dist.distributed_c10d._get_process_group_store(group)
+        store = groups.store_of(group)
         if not _is_served(store):
             self._attendance = None
             return True

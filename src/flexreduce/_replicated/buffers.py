@@ -32,6 +32,12 @@ class ModuleBuffers:
     def are_wanted_by_next_forward(self) -> bool:
         return self.are_broadcast_between_rounds() and self._wrapper.require_forward_param_sync
 
+    def note_forward(self) -> None:
+        self._core.buffers.are_wanted = self.are_wanted_by_next_forward()
+
+    def set_due(self, are_due: bool) -> None:
+        self._core.buffers.are_due = self._core.buffers.are_wanted = are_due
+
     def match_by_position(self) -> None:
         """For the buffers that the constructor has checked, whose names may differ by rank."""
         names = self._wrapper.named_module_buffers

@@ -10,6 +10,7 @@ import torch
 from flexreduce._ranks import shared_memory
 from flexreduce._ranks.roll_call import RollCall
 from flexreduce._replicated.buffers import ModuleBuffers
+from flexreduce._replicated.tracking import ParameterTracker
 from flexreduce._replicated.unaveraged import UnaveragedWatch
 from flexreduce.errors import RankLostError, SyncError
 
@@ -22,9 +23,9 @@ def _warn(message: str) -> None:
 
 class _Reducer(Protocol):
     buffers: ModuleBuffers
+    parameters: ParameterTracker
     unaveraged: UnaveragedWatch
 
-    def confirm_parameters(self) -> None: ...
     def connect_group(self) -> None: ...
     def connect(self) -> None: ...
     def describe_unused(self) -> str | None: ...
@@ -64,19 +65,15 @@ class Callbacks:
 
     @torch._disable_dynamo
     def confirm_parameters(self) -> None:
-        self._reducer.confirm_parameters()
+        self._reducer.parameters.confirm()
 
     @torch._disable_dynamo
-    def note_local_backward(self, sample: Sequence[torch.Tensor], has_layer_on_data: bool) -> None:
-        self._reducer.unaveraged.note_local_backward(sample, has_layer_on_data)
+    def note_local_backward(self, sample: Sequence[torch.Tensor]) -> None:
+        self._reducer.unaveraged.note_local_backward(sample)
 
     @torch._disable_dynamo
     def note_autograd_grad(self, sample: Sequence[torch.Tensor]) -> None:
         self._reducer.unaveraged.note_autograd_grad(sample)
-
-    @torch._disable_dynamo
-    def compare_digests(self, digests: Sequence[str]) -> None:
-        self._reducer.unaveraged.compare_digests(digests)
 
     def warn_newly_averaged(self, parameters: Sequence[str]) -> None:
         if self._is_alone or not self._is_first_rank:

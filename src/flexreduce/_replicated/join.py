@@ -11,13 +11,15 @@ it ends with a round that succeeds, or with a forward that will have none.
 import functools
 import sys
 from collections import Counter
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any, cast
 
-import torch
 from torch.distributed.algorithms.join import Join, Joinable, JoinHook, _JoinConfig
 
 from flexreduce._build import load
+from flexreduce._torch.engine import is_in_backward
+from flexreduce._torch.patches import Patch
 
 
 class FlexJoinHook(JoinHook):
@@ -87,7 +89,7 @@ class JoinBlock:
             del self._unfinished[wrapper]
             wrapper.reducer.core.announce_no_round()
 
-    def before_round_by_hand(self, reducer: Any) -> None:
+    def before_sync_gradients(self, reducer: Any) -> None:
         """Stands in for the forward, if this rank has skipped that too."""
         if not self._counts_iterations():
             return
@@ -104,8 +106,7 @@ class JoinBlock:
         return self._forwards_since_round if self._rounds() == self._rounds_at_last_forward else 0
 
     def _counts_iterations(self) -> bool:
-        is_in_backward = torch._C._current_graph_task_id() != -1
-        return (self._throws or self._has_other_joinables) and not is_in_backward
+        return (self._throws or self._has_other_joinables) and not is_in_backward()
 
     def _is_unfinished(self, wrapper: Any) -> bool:
         return self._unfinished.get(wrapper, -1) in (None, wrapper.reducer.rounds())
@@ -165,7 +166,7 @@ class JoinBlock:
     def _serve(self) -> bool:
         """Takes part in the active ranks' next step. Returns False if there are none."""
         for wrapper in self._wrappers:
-            wrapper.reducer.follow_module()
+            wrapper.reducer.parameters.prepare_for_backward()
         extension = load()
         step, number = extension.serve_active_ranks([each.reducer.core for each in self._wrappers])
         if step in (extension.Step.ROUND, extension.Step.NO_ROUND):
@@ -173,31 +174,30 @@ class JoinBlock:
         if step == extension.Step.ROUND:
             self.may_be_last_joiner = False
             for wrapper in self._wrappers:
-                wrapper.require_forward_param_sync |= wrapper.reducer.core.are_buffers_due
+                wrapper.require_forward_param_sync |= wrapper.reducer.core.buffers.are_due
         return bool(step != extension.Step.ALL_JOINED)
+
+
+def _enter_block(enter: Callable[..., Any], join: Join) -> Any:
+    hooks = [hook for hook in join._join_hooks if isinstance(hook, FlexJoinHook)]
+    if hooks and join._enable:
+        vars(join)["_flex_block"] = JoinBlock(join, hooks)
+    return enter(join)
+
+
+def _exit_block(exit_: Callable[..., Any], join: Join, kind: type | None, *details: Any) -> Any:
+    block = vars(join).pop("_flex_block", None)
+    try:
+        if block and kind is None:
+            block.serve_before_exit()
+        return exit_(join, kind, *details)
+    finally:
+        if block:
+            block.end()
 
 
 @functools.cache
 def _watch_blocks() -> None:
     """Join tells its joinables neither of a block's start, nor of an end by an exception."""
-    enter, exit_ = Join.__enter__, Join.__exit__
-
-    def enter_block(join: Join) -> Any:
-        hooks = [hook for hook in join._join_hooks if isinstance(hook, FlexJoinHook)]
-        if hooks and join._enable:
-            vars(join)["_flex_block"] = JoinBlock(join, hooks)
-        return enter(join)
-
-    def exit_block(join: Join, kind: type[BaseException] | None, *details: Any) -> Any:
-        block = vars(join).pop("_flex_block", None)
-        if block is None:
-            return exit_(join, kind, *details)
-        try:
-            if kind is None:
-                block.serve_before_exit()
-            return exit_(join, kind, *details)
-        finally:
-            block.end()
-
-    Join.__enter__ = enter_block  # type: ignore[method-assign]
-    Join.__exit__ = exit_block  # type: ignore[method-assign]
+    Patch.JOIN_ENTER.apply(_enter_block)
+    Patch.JOIN_EXIT.apply(_exit_block)

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING
 import torch
 import torch.distributed as dist
 
-from flexreduce._replicated.parameters import is_dispatch_subclass
+from flexreduce._replicated.options import Options
+from flexreduce._replicated.parameters import ParameterScan, is_dispatch_subclass
 from flexreduce.errors import SyncError
 
 if TYPE_CHECKING:
@@ -33,6 +34,19 @@ def _first_difference(core: "Wrapper", rank: int, mine: Descriptions) -> list[st
             break
     heard = core.exchange_least(complaint)
     return json.loads(heard)[1:] if heard else None
+
+
+def describe_model(core: "Wrapper", scan: ParameterScan, options: Options) -> Descriptions:
+    """All that the first layout of the buckets depends on."""
+    slotted, signatures = set(scan.dense_trainable), core.signatures()
+    forms = [
+        ("the argument bucket_cap_mb", f"{list(options.bucket_bytes) or None} bytes"),
+        ("the argument reduce_dtype", str(options.reduce_dtype)),
+    ]
+    for at, (name, _) in enumerate(scan.named):
+        kind = "" if at in slotted else ", frozen or sparse"
+        forms.append((f"parameter {name!r}", signatures[at] + kind))
+    return forms
 
 
 def check_same_model(core: "Wrapper", rank: int, mine: Descriptions) -> None:
@@ -100,7 +114,7 @@ def copy_from_rank(
     bucket_bytes: int,
     source: int,
 ) -> None:
-    """NCCL carries no CPU tensor, and a bound group serves one GPU. Others go by way of `comm_device`."""
+    """NCCL carries no CPU tensor, and a bound group serves one GPU, so some are copied first."""
     serves_every_card = group.bound_device_id is None
     carried = [
         each if serves_every_card and each.device.type == comm_device.type else each.to(comm_device)

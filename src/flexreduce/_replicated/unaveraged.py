@@ -1,8 +1,11 @@
 """Notices when a model is updated with gradients that no round has averaged.
 
-Such gradients come from a backward outside the wrapper, or from `autograd.grad`. Neither is a
-mistake in itself, since a round may follow, or the user may reduce them by hand. So each leaves a
-*suspicion*, which the next round ends. Only an update of the parameters before then is reported.
+They come from a backward outside the wrapper, or from `autograd.grad`. Neither is a mistake in
+itself, so each is only remembered, until a round or a reduction by the user. Three rules apply:
+
+1. A backward outside the wrapper warns once its gradients are applied, cleared or added to.
+2. An optimizer's step with results of `autograd.grad` in `.grad` raises if a round was due.
+3. Two updates after `autograd.grad`, with no round between them, warn.
 """
 
 import functools
@@ -29,17 +32,8 @@ _FEWEST_REDUCED_ELEMENTS = 64
 
 
 class _Source(Enum):
-    LAYERS = auto()  # A backward outside the wrapper, through layers that had a batch as input.
-    WEIGHTS = auto()  # One that may be a penalty on the weights, which is equal on all ranks.
+    BACKWARD = auto()
     AUTOGRAD_GRAD = auto()
-
-
-class _Asked(Enum):
-    """How the user had asked for a round, when the gradients were made."""
-
-    NOT = auto()
-    BY_FORWARD = auto()
-    BY_HAND = auto()
 
 
 def _gradient_state(parameter: torch.Tensor) -> tuple[int, int] | None:
@@ -63,158 +57,106 @@ class _Snapshot:
 
 
 @dataclass
-class _Suspicion:
+class _LocalGradients:
     source: _Source
-    asked: _Asked
+    was_round_due: bool
     snapshots: list[_Snapshot]
     rounds_opened: int
     elements_reduced_by_user: int
-    norms: Sequence[torch.Tensor] = ()
 
 
 class UnaveragedWatch:
     def __init__(self, core: "Wrapper", name_of: Callable[[torch.Tensor], str]) -> None:
         self._core, self._name_of = core, name_of
-        self._suspicion: _Suspicion | None = None
-        self._arming = _Asked.BY_FORWARD
-        self._updates = 0  # Those that a suspicion has led to, and that were not reported.
+        self._local: _LocalGradients | None = None
         self._rounds_at_last_update: int | None = None
-        self._compared: _Suspicion | None = None  # The next round carries its digest.
-        # Sharpness-aware training moves the weights too, but then a round follows.
-        self._moved_weights: _Suspicion | None = None
         self._has_warned = False
 
-    def note_local_backward(self, sample: Sequence[torch.Tensor], has_layer_on_data: bool) -> None:
-        earlier = self._current()
-        if earlier and earlier.source is _Source.LAYERS:
-            if has_layer_on_data:  # A round can excuse only the backward that it follows.
-                self._warn(earlier)
-            return
-        if self._has_warned:
-            return
-        suspicion = self._suspect(_Source.LAYERS if has_layer_on_data else _Source.WEIGHTS, sample)
-        # An update without an optimizer is found only when the gradients are gone.
-        if suspicion.source is _Source.WEIGHTS and self._updates > 0:
-            suspicion.norms = self._norms(suspicion)
+    def note_local_backward(self, sample: Sequence[torch.Tensor]) -> None:
+        earlier = self._still_local()
+        if earlier and earlier.source is _Source.BACKWARD:
+            self._warn(earlier)
+        elif not self._has_warned:
+            self._remember(_Source.BACKWARD, sample)
 
     def note_autograd_grad(self, sample: Sequence[torch.Tensor]) -> None:
         self.check_for_update()
-        moved, self._moved_weights = self._moved_weights, None
-        if moved and moved.rounds_opened == self._core.rounds_opened:
-            raise self._error(moved, "has updated", "The replicas now differ")
         self._warn_of_second_derivatives(sample[0])
-        earlier = self._current()
-        if earlier and earlier.source is not _Source.AUTOGRAD_GRAD:
+        earlier = self._still_local()
+        if earlier and earlier.source is _Source.BACKWARD:
             return
-        suspicion = self._suspect(_Source.AUTOGRAD_GRAD, sample)
+        local = self._remember(_Source.AUTOGRAD_GRAD, sample)
         if earlier:  # A parameter's first snapshot is the one from before `.grad` was written.
-            snapshots = {id(each.parameter): each for each in suspicion.snapshots}
-            snapshots |= {id(each.parameter): each for each in earlier.snapshots}
-            suspicion.snapshots = list(snapshots.values())[-_MOST_PARAMETERS:]
-
-    def before_forward(self) -> None:
-        self._arming = _Asked.BY_FORWARD
-        if self._suspicion:
-            self.check_for_update()
-
-    def note_armed_by_hand(self) -> None:
-        self._arming = _Asked.BY_HAND
+            snapshots = {id(each.parameter): each for each in local.snapshots + earlier.snapshots}
+            local.snapshots = list(snapshots.values())[-_MOST_PARAMETERS:]
 
     def check_for_update(self) -> None:
         """Finds an update that is over, which no `torch.optim.Optimizer` has announced."""
-        suspicion = self._current()
-        if suspicion is None:
-            return
-        snapshots = suspicion.snapshots
-        is_updated = any(each.is_parameter_updated() for each in snapshots)
-        if suspicion.source is not _Source.AUTOGRAD_GRAD:
-            # An update through `.data` does not show, so a cleared gradient may have been applied.
-            if is_updated or any(each.is_gradient_cleared() for each in snapshots):
-                self._note_update(suspicion)
-        elif is_updated:
-            self._suspicion = None
-            if suspicion.asked is _Asked.BY_HAND and self._is_surely_unaveraged(suspicion):
-                if any(each.is_gradient_written() for each in snapshots):
-                    raise self._error(suspicion, "has updated", "The replicas now differ")
-                self._moved_weights = suspicion
-            self._note_update(suspicion)
+        local = self._still_local()
+        # An update through `.data` does not show, so a cleared gradient may have been applied.
+        if local and any(
+            each.is_parameter_updated()
+            or (local.source is _Source.BACKWARD and each.is_gradient_cleared())
+            for each in local.snapshots
+        ):
+            self._note_update(local)
 
     def before_step(self, optimizer: torch.optim.Optimizer) -> None:
-        suspicion = self._current()
-        if suspicion is None:
+        local = self._still_local()
+        if local is None:
             return
-        is_written = suspicion.source is _Source.AUTOGRAD_GRAD
+        is_written = local.source is _Source.AUTOGRAD_GRAD
         stepped = {id(each) for group in optimizer.param_groups for each in group["params"]}
         applied = [
             each
-            for each in suspicion.snapshots
+            for each in local.snapshots
             if id(each.parameter) in stepped
             and (each.is_gradient_written() if is_written else each.parameter.grad is not None)
         ]
         if not applied:
             return
-        suspicion.snapshots = applied
-        if is_written and self._is_surely_unaveraged(suspicion):
-            if suspicion.asked is not _Asked.NOT:
-                raise self._error(suspicion, "is about to update", "Nothing has been changed")
-            self._warn(suspicion)
-            return
-        if suspicion.source is not _Source.LAYERS:
-            suspicion.norms = self._norms(suspicion)
-        self._note_update(suspicion)
+        local.snapshots = applied
+        # Otherwise `.grad` may hold the last round's mean, which the user has only clipped.
+        has_had_no_round = self._core.rounds_opened == (self._rounds_at_last_update or 0)
+        if not has_had_no_round and all(each.gradient_state for each in applied):
+            self._note_update(local)
+        elif is_written and local.was_round_due:
+            name = self._name_of(applied[0].parameter)
+            raise SyncError(
+                f"{self._core.rank_name} is about to update {name!r} "
+                "with a gradient from autograd.grad, which no backward has averaged. Nothing has "
+                "been changed. Call model.sync_gradients() on every rank once .grad is written, or "
+                "run these steps under no_sync() if they are meant to be local"
+            )
+        else:
+            self._warn(local)
 
-    def compare_digests(self, digests: Sequence[str]) -> None:
-        suspicion, self._compared = self._compared, None
-        if suspicion is None:
-            return
-        # One rank alone may call autograd.grad, for a log, and then clip the averaged gradients.
-        ignored = {"none"} if suspicion.source is _Source.AUTOGRAD_GRAD else set()
-        if len(set(digests) - ignored) > 1:
-            self._warn(suspicion)
-
-    def _suspect(self, source: _Source, sample: Sequence[torch.Tensor]) -> _Suspicion:
+    def _remember(self, source: _Source, sample: Sequence[torch.Tensor]) -> _LocalGradients:
         _watch_optimizers()
         _WATCHES.add(self)
-        core = self._core
-        asked = self._arming if core.is_armed() else _Asked.NOT
-        snapshots = [_Snapshot(parameter) for parameter in sample]
-        self._suspicion = _Suspicion(
-            source, asked, snapshots, core.rounds_opened, load().elements_reduced_by_user()
+        core, snapshots = self._core, [_Snapshot(parameter) for parameter in sample]
+        reduced = load().elements_reduced_by_user()
+        self._local = _LocalGradients(
+            source, core.is_armed(), snapshots, core.rounds_opened, reduced
         )
-        return self._suspicion
+        return self._local
 
-    def _current(self) -> _Suspicion | None:
-        if suspicion := self._suspicion:
-            reduced = load().elements_reduced_by_user() - suspicion.elements_reduced_by_user
-            elements = sum(each.parameter.numel() for each in suspicion.snapshots)
+    def _still_local(self) -> _LocalGradients | None:
+        if local := self._local:
+            reduced = load().elements_reduced_by_user() - local.elements_reduced_by_user
+            elements = sum(each.parameter.numel() for each in local.snapshots)
             # Gradients that are reduced by hand may be compressed.
             enough = min(elements, max(_FEWEST_REDUCED_ELEMENTS, elements // 100))
-            if self._core.rounds_opened != suspicion.rounds_opened or reduced >= enough:
-                self._suspicion = None
-        return self._suspicion
+            if self._core.rounds_opened != local.rounds_opened or reduced >= enough:
+                self._local = None
+        return self._local
 
-    def _is_surely_unaveraged(self, suspicion: _Suspicion) -> bool:
-        """Otherwise `.grad` may hold the last round's mean, which the user has only clipped."""
-        has_had_no_round = self._core.rounds_opened == (self._rounds_at_last_update or 0)
-        return has_had_no_round or any(each.gradient_state is None for each in suspicion.snapshots)
-
-    def _norms(self, suspicion: _Suspicion) -> Sequence[torch.Tensor]:
-        """Reading them waits for the device, so only the 1st, 2nd, 4th, 8th... update has any."""
-        if self._updates & (self._updates + 1):
-            return ()
-        gradients = (each.parameter.grad for each in suspicion.snapshots)
-        return [each.detach().abs().sum() for each in gradients if each is not None]
-
-    def _note_update(self, suspicion: _Suspicion) -> None:
-        self._suspicion = None
-        self._updates += 1
-        rounds, earlier = self._core.rounds_opened, self._rounds_at_last_update
-        self._rounds_at_last_update = rounds
-        if suspicion.source is _Source.LAYERS or rounds == earlier:
-            self._warn(suspicion)
-        elif suspicion.norms and not _is_capturing(suspicion.norms[0]):
-            self._compared = suspicion
-            self._core.set_digest(str([norm.item() for norm in suspicion.norms]))
+    def _note_update(self, local: _LocalGradients) -> None:
+        """One update after `autograd.grad` proves nothing: sharpness-aware training makes one."""
+        self._local = None
+        earlier, self._rounds_at_last_update = self._rounds_at_last_update, self._core.rounds_opened
+        if local.source is _Source.BACKWARD or earlier == self._core.rounds_opened:
+            self._warn(local)
 
     def _warn_of_second_derivatives(self, parameter: torch.Tensor) -> None:
         """An optimizer such as AdaHessian applies them inside its step, where nothing shows it."""
@@ -231,21 +173,13 @@ class UnaveragedWatch:
             stacklevel=2,
         )
 
-    def _error(self, suspicion: _Suspicion, action: str, outcome: str) -> SyncError:
-        name = self._name_of(suspicion.snapshots[0].parameter)
-        return SyncError(
-            f"{self._core.rank_name} {action} {name!r} with a gradient from autograd.grad, which "
-            f"no backward has averaged. {outcome}. Call model.sync_gradients() on every rank once "
-            ".grad is written, or run these steps under no_sync() if they are meant to be local"
-        )
-
-    def _warn(self, suspicion: _Suspicion) -> None:
-        self._suspicion = None
+    def _warn(self, local: _LocalGradients) -> None:
+        self._local = None
         if self._has_warned:
             return
         self._has_warned = True
-        name, rank = self._name_of(suspicion.snapshots[0].parameter), self._core.rank_name
-        if suspicion.source is _Source.AUTOGRAD_GRAD:
+        name, rank = self._name_of(local.snapshots[0].parameter), self._core.rank_name
+        if local.source is _Source.AUTOGRAD_GRAD:
             cause = f"{rank} updated {name!r} after autograd.grad, with no backward in between"
             cure = "Call model.sync_gradients() on every rank once .grad is written"
         else:
@@ -260,10 +194,6 @@ class UnaveragedWatch:
             RuntimeWarning,
             stacklevel=2,
         )
-
-
-def _is_capturing(tensor: torch.Tensor) -> bool:
-    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
 _WATCHES: weakref.WeakSet[UnaveragedWatch] = weakref.WeakSet()
@@ -301,5 +231,5 @@ def _before_any_step(
 
 @functools.cache
 def _watch_optimizers() -> None:
-    """It waits for the first suspicion, so that other programs pay nothing for it."""
+    """It waits for the first local gradients, so that other programs pay nothing for it."""
     register_optimizer_step_pre_hook(_before_any_step)

@@ -15,8 +15,8 @@ def is_capturing(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
-def is_destroyed(group: torch.distributed.ProcessGroup) -> bool:
-    return group not in torch.distributed.distributed_c10d._world.pg_map
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
 
 
 def is_in_function_forward() -> bool:
@@ -34,7 +34,6 @@ def install() -> None:
     extension = load()
     extension.raise_faults_as(SyncError, PeerBackwardError, RankLostError)
     extension.watch_model_collectives()
-    extension.time_waits_of(torch.distributed.Work)
     # The object that this replaces has no state: it only forwards to torch's one C++ engine.
     original = Variable._execution_engine.run_backward
     wrapped = extension.wrap_run_backward(original, threading.main_thread().ident)

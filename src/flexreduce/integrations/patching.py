@@ -12,6 +12,7 @@ from typing import Any, ClassVar
 
 from torch.nn.parallel.distributed import DistributedDataParallel
 
+from flexreduce._torch.patches import Patch
 from flexreduce.integrations.sharding_patch import ShardingPatch
 
 
@@ -41,12 +42,12 @@ class ConstructorPatch:
     current_options: ClassVar[dict[str, Any]] = {}
 
     def __init__(self, options: dict[str, Any], on_wrap: Callable[[Any], None]) -> None:
-        self._replaced = replaced = DistributedDataParallel.__init__
         self._outer_options = ConstructorPatch.current_options
         ConstructorPatch.current_options = options = {**self._outer_options, **options}
 
-        @functools.wraps(replaced)
-        def construct(wrapper: Any, *args: Any, **kwargs: Any) -> None:
+        def construct(
+            replaced: Callable[..., None], wrapper: Any, *args: Any, **kwargs: Any
+        ) -> None:
             from flexreduce.ddp import FlexDDP
 
             if isinstance(wrapper, FlexDDP):  # Its own constructor, calling its base's.
@@ -56,10 +57,10 @@ class ConstructorPatch:
                 wrapper.__class__ = _flexible_class(wrapper.__class__)
                 FlexDDP.__init__(wrapper, *args, **{**options, **kwargs})
 
-        DistributedDataParallel.__init__ = construct  # type: ignore[method-assign,assignment]
+        self._restore = Patch.DDP_CONSTRUCTOR.apply(construct)
 
     def undo(self) -> None:
-        DistributedDataParallel.__init__ = self._replaced  # type: ignore[method-assign]
+        self._restore()
         ConstructorPatch.current_options = self._outer_options
 
 

@@ -5,11 +5,12 @@ alone, and replaces a helper that it calls once for each module that it shards.
 """
 
 import functools
-import importlib
 import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
+
+from flexreduce._torch.patches import Patch
 
 _OLD_FSDP_ADVICE = (
     "flexreduce does not reach FullyShardedDataParallel (FSDP1), so this model trains without it, "
@@ -29,26 +30,10 @@ class ShardingPatch:
 
     def __init__(self, on_shard: Callable[[bool], None]) -> None:
         """`on_shard` is called for each module given to either FSDP, with whether it is ours."""
-        # This is imported here because DDP's patch is made while torch is still being imported.
-        from torch.distributed.fsdp import FullyShardedDataParallel
-
         self._on_shard = on_shard
         self._undoing = ExitStack()
-        self._replace(FullyShardedDataParallel, "__init__", self._construct_old_fsdp)
-        fsdp2 = importlib.import_module("torch.distributed.fsdp._fully_shard._fully_shard")
-        self._replace(fsdp2, "_init_param_group", self._take_over)
-
-    def _replace(self, owner: Any, name: str, replacement: Any) -> None:
-        original = getattr(owner, name, None)
-        if original is None:  # DDP's patch must go on working on a torch whose FSDP2 has changed.
-            return
-
-        @functools.wraps(original)
-        def call(*args: Any, **kwargs: Any) -> None:
-            replacement(original, *args, **kwargs)
-
-        setattr(owner, name, call)
-        self._undoing.callback(setattr, owner, name, original)
+        self._undoing.callback(Patch.FSDP1_CONSTRUCTOR.apply(self._construct_old_fsdp))
+        self._undoing.callback(Patch.FSDP2_SET_UP.apply(self._take_over))
 
     def _construct_old_fsdp(self, original: Any, *args: Any, **kwargs: Any) -> None:
         _warn_once(_OLD_FSDP_ADVICE)

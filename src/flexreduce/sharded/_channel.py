@@ -13,7 +13,8 @@ from flexreduce._ranks import abort_watch
 from flexreduce._ranks.connection import Connection
 from flexreduce._ranks.roll_call import RollCall, group_timeout
 from flexreduce._replicated.options import Options
-from flexreduce._torch.engine import is_capturing, is_destroyed
+from flexreduce._torch.engine import is_capturing
+from flexreduce._torch.groups import is_registered
 from flexreduce.errors import RankLostError
 
 if TYPE_CHECKING:
@@ -83,7 +84,7 @@ class MeshChannel:
 
     @property
     def has_destroyed_group(self) -> bool:
-        return any(map(is_destroyed, self._groups))
+        return not all(map(is_registered, self._groups))
 
     def client_for(self, group: dist.ProcessGroup) -> "ChannelClient | None":
         """The client that can best tell which rank a collective on this group is waiting for."""

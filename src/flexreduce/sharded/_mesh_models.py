@@ -40,9 +40,8 @@ class MeshModels:
         self.by_key[key] = model = self._make_model(key, self)
         for unit in model.units:
             self.negotiator.add_unit(unit)
-        self.timer = load().StepTimer(
-            self.channel.comm_device
-        )  # The steps so far were other models'.
+        # The steps so far were other models'.
+        self.timer = load().StepTimer(self.channel.comm_device)
         self._exist_on_any_rank = True
 
     # Forward.

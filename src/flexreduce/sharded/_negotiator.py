@@ -54,7 +54,7 @@ class Negotiator:
         self._positions.append(unit.number)
 
     def begin_pass(self, phase: Phase, model: str = "") -> None:
-        """A pass with no model has no plan."""
+        """A pass with no model has no recording."""
         if self.phase is not Phase.OUTSIDE:  # A forward may call backward, or be interrupted.
             self.leave_pass()
         self.phase, self._last_position, self._model_of_new_pass = phase, -1, model
@@ -83,7 +83,7 @@ class Negotiator:
     def want_gather(self, unit: Unit, options: GatherOptions) -> None:
         """As a rule this waits for no rank: the gather is asked for with the next request."""
         self.runner.wanted[unit] = options
-        self.runner.prefetch_if_planned(unit)
+        self.runner.prefetch_if_recorded(unit)
         is_outside = self.phase is Phase.OUTSIDE
         if is_outside or (options.async_op and not unit.unshard_async_op):  # `unshard()` by hand.
             self._serve_until_gathering(unit)
@@ -103,8 +103,8 @@ class Negotiator:
 
     def _serve_until_gathering(self, unit: Unit) -> None:
         while unit in self.runner.wanted:
-            if self.runner.has_plan:
-                self.runner.run_next_of_plan()
+            if self.runner.is_replaying:
+                self.runner.replay_next()
             else:
                 self._ask(Request(self.phase, Need.GATHER), needed=unit)
         self._last_position = self._positions[unit.number]
@@ -116,8 +116,8 @@ class Negotiator:
         mine = Reduce(unit.number, present, unit.all_reduce_grads)
         ran: Sequence[Operation] = ()
         while not any(isinstance(each, Reduce) and each.unit == unit.number for each in ran):
-            if self.runner.has_plan:
-                ran = [self.runner.run_next_of_plan(mine)]
+            if self.runner.is_replaying:
+                ran = [self.runner.replay_next(mine)]
             else:
                 reduces = [(self._positions[unit.number], mine)]
                 ran = self._ask(Request(self.phase, Need.REDUCE, reduces=reduces)).operations
@@ -125,13 +125,13 @@ class Negotiator:
     def reduce_leftovers(self) -> None:
         """Reduces the gradients that no hook of FSDP2 has, such as those of a first layer."""
         for _, unit in sorted(self.units.items(), key=lambda u: (-self._positions[u[0]], -u[0])):
-            # A plan may hold only some of the parameters, so one reduce is not always enough.
+            # A recording may hold only some of the parameters, so one reduce is not always enough.
             while unit.reduce_grads and (held := unit.held_gradients()):
                 self.reduce(unit, held)
 
     def announce_model(self, model: str) -> None:
         """Returns when all ranks have added this model, or another that came before it."""
-        self.runner.finish_plan()
+        self.runner.finish_replay()
         self._ask(Request(self.phase, Need.NEW_MODEL, subject=model))
         if self.phase is Phase.OUTSIDE:
             self.leave_pass()
@@ -143,7 +143,7 @@ class Negotiator:
 
     def meet(self, mine: Request, members: frozenset[int] = frozenset()) -> Sequence[Request]:
         """Serves until this rank may issue its collective, among `members`, or may end its pass."""
-        self.runner.finish_plan()
+        self.runner.finish_replay()
         if mine.need is Need.END:
             self.runner.wanted.clear()
         while not (outcome := self._ask(mine, members=members)).may_go:
@@ -152,7 +152,7 @@ class Negotiator:
 
     def end_reducing(self, requests: Sequence[Request]) -> list[Unit]:
         """All ranks have ended a backward with these requests. Returns the units it reduced."""
-        if any(request.has_left_plan for request in requests):
+        if any(request.has_left_recording for request in requests):
             self.runner.clear_gradients_that_no_rank_had()
         self.optimizer_steps = 0
         self.runner.lookahead.end_step()
@@ -175,19 +175,19 @@ class Negotiator:
     def _serve(
         self, mine: Request, requests: Sequence[Request], members: frozenset[int]
     ) -> _Outcome:
-        plans = self.runner.plans
+        recordings = self.runner.recordings
         if new := [r.subject for r in requests if r.need is Need.NEW_MODEL]:
-            plans.abandon_pass()
+            recordings.abandon_pass()
             self._add_model(min(new))
             return _Outcome(requests)
         self._check_optimizer_steps(mine, requests)
         self._learn_positions(requests)
-        if len(requests) > 1 or not self._fits_a_plan(mine):
-            plans.abandon_pass()
+        if len(requests) > 1 or not self._fits_a_recording(mine):
+            recordings.abandon_pass()
         elif mine.need is Need.END:
-            plans.end_pass()
-        elif mine.pass_name and (plan := plans.open_pass(mine.pass_name)):
-            self.runner.follow((operation, self._unit(operation)) for operation in plan)
+            recordings.end_pass()
+        elif mine.pass_name and (recording := recordings.open_pass(mine.pass_name)):
+            self.runner.begin_replay((operation, self._unit(operation)) for operation in recording)
             return _Outcome(requests)
         operations = choose_operations(requests)
         for operation in operations:
@@ -207,15 +207,14 @@ class Negotiator:
                 "does not allow. Training goes on with exact gradients, in ordinary memory"
             )
 
-    def _fits_a_plan(self, unanimous: Request) -> bool:
+    def _fits_a_recording(self, unanimous: Request) -> bool:
         if unanimous.pass_name:
             self._phase_of_named_pass = unanimous.phase
         # A backward may begin in a frozen model and go on to reduce. The next one that begins
-        # alike may not, and could then not take back the zeros that a plan had reduced.
+        # alike may not, and could then not take back the zeros that a recording had reduced.
         has_same_phase = unanimous.phase is self._phase_of_named_pass
-        return (
-            has_same_phase and unanimous.need is not Need.COLLECTIVE and not unanimous.has_left_plan
-        )
+        is_regular = unanimous.need is not Need.COLLECTIVE and not unanimous.has_left_recording
+        return has_same_phase and is_regular
 
     def _run(self, operation: Operation, is_for_all_ranks: bool) -> None:
         unit, steps_before = self._unit(operation), self.optimizer_steps
@@ -239,7 +238,7 @@ class Negotiator:
         request = request._replace(
             gathers=gathers,
             optimizer_steps=self.optimizer_steps,
-            has_left_plan=self.runner.has_left_plan,
+            has_left_recording=self.runner.has_left_recording,
             use_digest=self._use_digest,
         )
         model, self._model_of_new_pass = self._model_of_new_pass, ""
@@ -248,12 +247,12 @@ class Negotiator:
         return request
 
     def _name_pass(self, model: str, first: Request) -> str:
-        """Equal for passes that are likely to run the same operations. Empty to use no plan."""
+        """Equal for passes that are likely to run the same operations. Empty for no recording."""
         units = list(self.units.values())
         if self.phase.can_reduce and not all(unit.can_reduce_zeros_unnoticed for unit in units):
             return ""
         if any(unit.uses_symmetric_memory for unit in units):
-            return ""  # Peers would not hear in time that a rank has left the plan.
+            return ""  # Peers would not hear in time that a rank has left the recording.
         start = [operation.unit for operation in first.operations]
         setup = [(unit.number, unit.reduce_grads, unit.is_sharded) for unit in units]
         digest = zlib.crc32(repr((start, setup, torch.is_grad_enabled())).encode())

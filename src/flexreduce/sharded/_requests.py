@@ -71,8 +71,8 @@ class Request(NamedTuple):
     models: Sequence[str] = ()  # Those that the backward has reached, or outside a pass all.
     gathered: Sequence[int] = ()  # The units that a rank outside a pass holds unsharded.
     optimizer_steps: int = 0  # Since the last backward that reduced.
-    pass_name: str = ""  # In the first request of a pass that could follow a plan.
-    has_left_plan: bool = False
+    pass_name: str = ""  # In the first request of a pass that could be replayed.
+    has_left_recording: bool = False
     use_digest: int = 0  # With symmetric memory: of the order in which units were used.
 
     @property

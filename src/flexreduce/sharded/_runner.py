@@ -1,4 +1,4 @@
-"""Runs the operations that all ranks have agreed on, one by one or as a whole plan."""
+"""Runs the operations that all ranks have agreed on, one by one or as a whole recording."""
 
 import threading
 from collections import deque
@@ -11,7 +11,7 @@ from flexreduce._build import load
 from flexreduce._torch.fsdp_unit import GatherOptions, Unit
 from flexreduce.sharded._channel import MeshChannel
 from flexreduce.sharded._lookahead import Lookahead
-from flexreduce.sharded._plans import Plans
+from flexreduce.sharded._recordings import Recordings
 from flexreduce.sharded._requests import Gather, Operation, Reduce
 
 _Result = TypeVar("_Result")
@@ -40,16 +40,16 @@ AT_WORK = _AtWork()
 
 class Runner:
     def __init__(self, channel: MeshChannel) -> None:
-        self.plans = Plans()
+        self.recordings = Recordings()
         self.lookahead = Lookahead()
         self.wanted: dict[Unit, GatherOptions] = {}  # The gathers that this rank has a use for.
-        self.has_left_plan = False
+        self.has_left_recording = False
         self.reduced: dict[int, int] = {}  # By unit number: the gradients that have travelled.
         # By unit number: the gradients to which this rank has added something in this pass.
         self.contributed: dict[int, int] = {}
         self._channel = channel
-        self._plan: deque[tuple[Operation, Unit]] = deque()  # What remains of it.
-        self._made_by_plan: dict[Unit, int] = {}  # Gradients that were None before it ran.
+        self._to_replay: deque[tuple[Operation, Unit]] = deque()  # What remains of it.
+        self._made_by_replay: dict[Unit, int] = {}  # Gradients that were None before it ran.
         # By FSDP2's communication context: the end of the last gather that ran for other ranks.
         self._given: dict[Any, torch.Event | None] = {}
 
@@ -61,7 +61,7 @@ class Runner:
             with Blocked():
                 return action(*arguments)
         except BaseException as error:
-            self._plan.clear()
+            self._to_replay.clear()
             self._channel.check_not_aborted()
             self._channel.break_down(error)
             raise
@@ -72,7 +72,7 @@ class Runner:
         self.contributed[unit.number] = self.contributed.get(unit.number, 0) | parameters
 
     def run(self, operation: Operation, unit: Unit, is_for_all_ranks: bool = True) -> None:
-        self.plans.record(operation)
+        self.recordings.record(operation)
         if isinstance(operation, Reduce):
             self.note_contribution(unit, unit.held_gradients() & operation.present)
             self.reduced[unit.number] = self.reduced.get(unit.number, 0) | operation.present
@@ -81,7 +81,8 @@ class Runner:
                 unit.reduce(operation.present, operation.all_reduces, extra_buffers)
             return
         if operation.is_from_post_forward_mesh:
-            self.plans.abandon_pass()  # A rank that left the plan would have no shard to give.
+            # A rank that left the recording would have no shard to give.
+            self.recordings.abandon_pass()
         if unit in self.wanted:
             options = self.wanted.pop(unit)
             unit.gather_for_use(options, operation.is_from_post_forward_mesh, is_for_all_ranks)
@@ -94,47 +95,57 @@ class Runner:
 
     def leave_pass(self) -> None:
         self.lookahead.free_gather_buffers()
-        self.finish_plan()
+        self.finish_replay()
         # The optimizer must not write a shard that is still being read for another rank.
         for context, event in self._given.items():
             if event is not None:
                 context.device_handle.current_stream().wait_event(event)
-        self.has_left_plan = False
-        for each in (self.wanted, self.reduced, self.contributed, self._made_by_plan, self._given):
+        self.has_left_recording = False
+        for each in (
+            self.wanted,
+            self.reduced,
+            self.contributed,
+            self._made_by_replay,
+            self._given,
+        ):
             each.clear()
         self._channel.end_tracking()
 
     @property
-    def has_plan(self) -> bool:
-        return bool(self._plan)
+    def is_replaying(self) -> bool:
+        return bool(self._to_replay)
 
-    def follow(self, plan: Iterable[tuple[Operation, Unit]]) -> None:
-        self._plan.extend(plan)
+    def begin_replay(self, recording: Iterable[tuple[Operation, Unit]]) -> None:
+        self._to_replay.extend(recording)
 
-    def prefetch_if_planned(self, unit: Unit) -> None:
-        if self._plan and self._plan[0][1] is unit and isinstance(self._plan[0][0], Gather):
-            self.run_next_of_plan()
+    def prefetch_if_recorded(self, unit: Unit) -> None:
+        if (
+            self._to_replay
+            and self._to_replay[0][1] is unit
+            and isinstance(self._to_replay[0][0], Gather)
+        ):
+            self.replay_next()
 
-    def run_next_of_plan(self, mine: Reduce | None = None) -> Operation:
-        operation, unit = self._plan.popleft()
+    def replay_next(self, mine: Reduce | None = None) -> Operation:
+        operation, unit = self._to_replay.popleft()
         if isinstance(operation, Reduce):
             made = operation.present & unit.without_sharded_gradient()
-            self._made_by_plan[unit] = self._made_by_plan.get(unit, 0) | made
+            self._made_by_replay[unit] = self._made_by_replay.get(unit, 0) | made
         is_mine = operation == mine if isinstance(operation, Reduce) else unit in self.wanted
-        self.has_left_plan |= not is_mine
+        self.has_left_recording |= not is_mine
         self.in_step_with_peers(self.run, operation, unit)
         return operation
 
-    def finish_plan(self) -> None:
-        while self._plan:
-            self.run_next_of_plan()
+    def finish_replay(self) -> None:
+        while self._to_replay:
+            self.replay_next()
 
     def clear_gradients_that_no_rank_had(self) -> None:
-        """An exchange. A wrong plan may have reduced nothing but zeros for some parameters."""
+        """An exchange. A wrong recording may have reduced nothing but zeros for some parameters."""
         mine = " ".join(f"{number}:{bits}" for number, bits in self.contributed.items())
         anywhere: dict[int, int] = {}
         for entry in " ".join(self._channel.exchange(mine)).split():
             number, bits = map(int, entry.split(":"))
             anywhere[number] = anywhere.get(number, 0) | bits
-        for unit, made in self._made_by_plan.items():
+        for unit, made in self._made_by_replay.items():
             unit.clear_sharded_gradients(made & ~anywhere[unit.number])

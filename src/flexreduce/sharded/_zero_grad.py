@@ -15,6 +15,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from flexreduce._torch.engine import is_in_backward
 from flexreduce.sharded._model import Model
 
 _MODELS: weakref.WeakSet[Model] = weakref.WeakSet()  # Those that have had a backward.
@@ -29,7 +30,7 @@ def parameters_of(holder: nn.Module | Optimizer) -> set[torch.Tensor]:
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _zero_grad(holder: Any, set_to_none: bool = True) -> None:
     holder.__class__.zero_grad(holder, set_to_none)
-    if torch._C._current_graph_task_id() != -1:
+    if is_in_backward():
         return  # An optimizer in backward means the gradients that have been reduced.
     everyones = (unit for model in _MODELS for unit in model.units)
     units = [unit for unit in everyones if not unit.is_sharded or unit.held_gradients()]
@@ -57,7 +58,8 @@ def extend_zero_grad_of_holders(models: Iterable[Model]) -> None:
         if any(model.has_any_of(parameters_of(optimizer)) for model in new):
             extend_zero_grad(optimizer)
     children = {id(each): vars(each).get("_modules", {}).values() for each in found}
-    holders = {id(each): each for model in new for each in model.root.modules[0].modules()}
+    inside = (each for model in new for each in model.root.modules[0].modules())
+    holders = {id(each): each for each in inside if next(each.parameters(), None) is not None}
     while parents := [
         each
         for each in found

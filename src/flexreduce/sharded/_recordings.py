@@ -1,8 +1,8 @@
 """Remembers the passes on which all ranks agree, so that they need not ask before each operation.
 
-A *plan* is the list of operations that a kind of pass ran the last few times. When all ranks open
-such a pass alike, each of them runs the whole list, whatever its own graph then turns out to be. So
-a wrong plan costs time and nothing else. Every decision here comes from facts that all ranks share.
+A *recording* is the list of operations that a kind of pass ran the last few times. When all ranks
+open such a pass alike, each *replays* the whole list, whatever its own graph turns out to be. So a
+wrong recording costs only time. Every decision here comes from facts that all ranks share.
 """
 
 from dataclasses import dataclass, field
@@ -20,34 +20,35 @@ class _History:
     repeats_needed: int = 2
 
     @property
-    def is_plan(self) -> bool:
+    def can_be_replayed(self) -> bool:
         return self.repeats >= self.repeats_needed
 
     def restart(self) -> None:
-        if self.is_plan:  # A model that changes now and then should seldom pay for a wrong plan.
+        # A model that changes now and then should seldom pay for a wrong recording.
+        if self.can_be_replayed:
             self.repeats_needed = min(2 * self.repeats_needed, _MOST_REPEATS_NEEDED)
         self.operations, self.repeats = [], 0
 
 
-class Plans:
+class Recordings:
     def __init__(self) -> None:
         self._histories: dict[str, _History] = {}
         self._current: _History | None = None
         self._recorded: list[Operation] = []
 
     def open_pass(self, name: str) -> list[Operation]:
-        """Returns the plan, which is empty if there is none yet."""
+        """Returns the recording, which is empty if there is none yet."""
         if name not in self._histories and len(self._histories) == _MOST_KINDS_OF_PASS:
             del self._histories[next(iter(self._histories))]
         self._current, self._recorded = self._histories.setdefault(name, _History()), []
-        return self._current.operations if self._current.is_plan else []
+        return self._current.operations if self._current.can_be_replayed else []
 
     def record(self, operation: Operation) -> None:
         if self._current:
             self._recorded.append(operation)
 
     def abandon_pass(self) -> None:
-        """The ranks disagreed, or did something that a plan cannot hold."""
+        """The ranks disagreed, or did something that a recording cannot hold."""
         if self._current:
             self._current.restart()
         self._current = None

@@ -1,0 +1,93 @@
+#include "coordinator/join_block.h"
+
+#include <set>
+
+#include "coordinator/wrapper.h"
+
+namespace flexreduce {
+
+void JoinBlock::check_round(RoundKind kind) const {
+  const bool is_second_backward = kind == RoundKind::kRepeat || kind == RoundKind::kAuxiliary;
+  if (!is_second_backward || !has_joined_ranks() || !rules_.has_other_joinables) return;
+  const Ranks& ranks = wrapper_.connection->ranks;
+  throw Fault(Fault::kRefused,
+              ranks.my_name() + " ran a second backward after one forward, which " +
+                  ranks.name_of(joined_ranks_.first()) +
+                  " cannot follow: it has joined, and the Join has a joinable that is not a "
+                  "FlexDDP. Run a forward for each backward, or add the losses");
+}
+
+int JoinBlock::begin_round(const TurnRequest& merged) {
+  joined_ranks_ = merged.joined_ranks;
+  const int size = wrapper_.connection->ranks.size();
+  const int active_ranks = size - joined_ranks_.count();
+  const int divisor = rules_.divides_by_active_ranks ? active_ranks : size;
+  // A comm hook divides by the size of the group, whatever the divisor.
+  const int divided_by = wrapper_.has_comm_hook() ? size : divisor;
+  if (divided_by == active_ranks || wrapper_.reducer.round()->kind() == RoundKind::kJoined) {
+    return divisor;
+  }
+  const at::NoGradGuard no_grad;
+  const double factor = static_cast<double>(divided_by) / active_ranks;
+  // A rank that calls sync_gradients() in place of an auxiliary backward holds the same means.
+  if (merged.auxiliary_rounds[wrapper_.reducer.number_in_group()]) {
+    scale_what_came_before_backward(factor);
+  } else {
+    scale_means_of_other_wrappers(factor);
+  }
+  return divisor;
+}
+
+void JoinBlock::end_round() {
+  shared_means_.clear();
+  if (!has_joined_ranks()) return;
+  for (const auto& other : wrappers_on(*wrapper_.connection)) {
+    if (other.get() == &wrapper_) continue;
+    for (Parameter& parameter : wrapper_.reducer.registry().all()) {
+      const at::Tensor& mean = parameter.grad();
+      if (mean.defined() && other->tracks(parameter.tensor)) {
+        shared_means_.emplace_back(mean.getIntrusivePtr(), mean._version());
+      }
+    }
+  }
+}
+
+// A mean that has been changed since the other wrapper's round is not scaled.
+void JoinBlock::scale_means_of_other_wrappers(double factor) {
+  std::set<std::pair<const c10::TensorImpl*, int64_t>> means;
+  for (const auto& other : wrappers_on(*wrapper_.connection)) {
+    if (other.get() == &wrapper_ || !other->join) continue;
+    for (const auto& [mean, version] : other->join->shared_means_) {
+      means.emplace(mean._unsafe_get_target(), version);
+    }
+  }
+  // All are found first, since gradients in one flat buffer share their version counter.
+  std::vector<at::Tensor> untouched;
+  for (Parameter& parameter : wrapper_.reducer.registry().all()) {
+    const at::Tensor& gradient = parameter.grad();
+    if (gradient.defined() && means.count({gradient.unsafeGetTensorImpl(), gradient._version()})) {
+      untouched.push_back(gradient);
+    }
+  }
+  for (const at::Tensor& gradient : untouched) gradient.mul_(factor);
+}
+
+void JoinBlock::copy_before_accumulating(int id, const at::Tensor& gradient) {
+  if (!copies_.count(id)) copies_[id] = gradient.defined() ? gradient.detach().clone() : gradient;
+}
+
+void JoinBlock::scale_what_came_before_backward(double factor) {
+  int id = 0;
+  for (Parameter& parameter : wrapper_.reducer.registry().all()) {
+    const auto copy = copies_.find(id++);
+    const at::Tensor& gradient = parameter.grad();
+    if (!gradient.defined()) continue;
+    if (copy == copies_.end()) {
+      gradient.mul_(factor);
+    } else if (copy->second.defined()) {
+      gradient.add_(copy->second, factor - 1);
+    }
+  }
+}
+
+}  // namespace flexreduce

@@ -1,0 +1,52 @@
+// One wrapper inside one `Join` block: which ranks have joined, and what that does to a round.
+//
+// Averaging a mean again changes nothing, unless ranks that have joined bring zeros to the second
+// round and count in its divisor. So a gradient that is averaged twice in one step is first
+// multiplied by the divisor over the number of active ranks.
+#pragma once
+
+#include <map>
+
+#include "gradients/registry.h"
+#include "schedule/round_state.h"
+#include "schedule/turn.h"
+#include "weak_tensor.h"
+
+namespace flexreduce {
+
+class Wrapper;
+
+struct JoinRules {
+  bool divides_by_active_ranks;
+  // Their join hooks run once for each forward, so a joined rank cannot follow a second backward.
+  bool has_other_joinables;
+};
+
+class JoinBlock {
+ public:
+  JoinBlock(Wrapper& wrapper, JoinRules rules) : wrapper_(wrapper), rules_(rules) {}
+
+  bool has_joined_ranks() const { return joined_ranks_.any(); }
+  // Throws if the ranks that have joined could not take part.
+  void check_round(RoundKind kind) const;
+  // Returns the round's divisor. `merged` is the result of the turn that chose the round.
+  int begin_round(const TurnRequest& merged);
+  // Notes the means that it gave to parameters which another wrapper has too.
+  void end_round();
+
+  // A backward that may prove to be auxiliary is about to add to this parameter's gradient.
+  void copy_before_accumulating(int id, const at::Tensor& gradient);
+  void end_backward() { copies_.clear(); }
+
+ private:
+  void scale_means_of_other_wrappers(double factor);
+  void scale_what_came_before_backward(double factor);
+
+  Wrapper& wrapper_;
+  const JoinRules rules_;
+  Bits joined_ranks_;                                         // In the latest round.
+  std::vector<std::pair<WeakTensor, int64_t>> shared_means_;  // With their versions.
+  std::map<int, at::Tensor> copies_;                          // By id. None is an undefined tensor.
+};
+
+}  // namespace flexreduce

@@ -1,0 +1,30 @@
+"""Every function of torch's that flexreduce replaces. docs/how-it-works.md says when, and why."""
+
+import functools
+import pkgutil
+from collections.abc import Callable
+from enum import Enum
+from typing import Any
+
+
+class Patch(Enum):
+    DDP_CONSTRUCTOR = "torch.nn.parallel.distributed:DistributedDataParallel", "__init__"
+    FSDP1_CONSTRUCTOR = "torch.distributed.fsdp:FullyShardedDataParallel", "__init__"
+    FSDP2_SET_UP = "torch.distributed.fsdp._fully_shard._fully_shard", "_init_param_group"
+    JOIN_ENTER = "torch.distributed.algorithms.join:Join", "__enter__"
+    JOIN_EXIT = "torch.distributed.algorithms.join:Join", "__exit__"
+
+    def apply(self, replacement: Callable[..., Any]) -> Callable[[], None]:
+        """`replacement` gets the original before its arguments. The result undoes the patch."""
+        path, name = self.value
+        owner = pkgutil.resolve_name(path)
+        original = getattr(owner, name, None)
+        if original is None:  # DDP's patch must go on working on a torch whose FSDP2 has changed.
+            return lambda: None
+
+        @functools.wraps(original)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            return replacement(original, *args, **kwargs)
+
+        setattr(owner, name, call)
+        return functools.partial(setattr, owner, name, original)
