@@ -35,7 +35,7 @@ void Layout::append(const std::vector<int>& order, const std::vector<GradientSpe
     const GradientSpec& spec = specs[order[at]];
     if (at == tail) filling.clear();
     const auto found = filling.find(spec.kind);
-    // A bucket closes before the spec that would overfill it, unless it would be nearly empty.
+    // A bucket closes before the gradient that would overfill it, unless it would be nearly empty.
     const auto has_room = [&](const Draft& draft) {
       if (draft.parameters.size() >= sizes.most_slots) return false;
       return draft.bytes + spec.bytes() <= draft.capacity || draft.bytes < draft.capacity / 16;

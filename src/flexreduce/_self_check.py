@@ -142,7 +142,7 @@ def _finds_the_call_that_made_a_node(trial: _Trial) -> bool:
     output = before.sin().cos()
     load().set_running_call(None)
     entries, _ = load().calls_in_graph((output.sum(),), False)
-    return entries == [(output.grad_fn, call)]
+    return bool(entries == [(output.grad_fn, call)])
 
 
 _FACTS: dict[str, Callable[[_Trial], bool]] = {

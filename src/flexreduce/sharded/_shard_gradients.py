@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterator, Sequence, Set
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -47,7 +47,7 @@ def _average(data_parallel_dims: dict[DeviceMesh, int], gradients: tuple[Any, ..
     dims = data_parallel_dims[mesh]
     if not all(placement.is_replicate() for placement in placements[:dims]):
         return None  # The user has passed `grad_placements`.
-    mean = gradient.contiguous() / torch.Size(mesh.shape[:dims]).numel()
+    mean = cast(DTensor, gradient.contiguous() / torch.Size(mesh.shape[:dims]).numel())
     for dim in range(dims):
         dist.all_reduce(mean.to_local(), group=mesh.get_group(dim))
     return (mean, *gradients[1:])
