@@ -125,7 +125,7 @@ def cost_per_unit(first: Step, steps: int) -> str:
     module.stem = module.head = nn.Identity()
     module.blocks.extend(nn.LayerNorm(WIDTH) for _ in range(TINY_UNITS + 1))
     lines = []
-    for title, is_steady in [("following a plan", True), ("asking before each", False)]:
+    for title, is_steady in [("replaying a recording", True), ("asking before each", False)]:
 
         def loss(model: nn.Module, step: Step, is_steady: bool = is_steady) -> Tensor:
             skipped = TINY_UNITS if is_steady else 1 + step.number % TINY_UNITS

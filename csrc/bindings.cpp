@@ -15,8 +15,6 @@ namespace py = pybind11;
 namespace flexreduce {
 namespace {
 
-using WithoutGil = py::call_guard<py::gil_scoped_release>;
-
 // An autograd thread may hold the mutex and need the GIL, so the GIL is let go first.
 struct Exclusive {
   explicit Exclusive(Connection& connection) : lock(connection.mutex) {}

@@ -156,26 +156,24 @@ void Reducer::open_round(RoundKind kind) {
   closing_streams_.reset();
 }
 
-void Reducer::expect(const std::vector<int>& ids) {
+// A parameter on which the ranks have not yet agreed has no index, and is left out.
+std::vector<int> Reducer::indices_of(const std::vector<int>& ids) {
   std::vector<int> indices;
   indices.reserve(ids.size());
   for (int id : ids) {
     if (const int index = registry_.all()[id].index; index >= 0) indices.push_back(index);
   }
-  open_->round.expect(std::move(indices));
+  return indices;
 }
 
+void Reducer::expect(const std::vector<int>& ids) { open_->round.expect(indices_of(ids)); }
+
 void Reducer::replay_accumulations(const std::vector<int>& ids) {
-  for (int id : ids) {
-    if (const int index = registry_.all()[id].index; index >= 0)
-      open_->round.end_accumulating(index);
-  }
+  for (int index : indices_of(ids)) open_->round.end_accumulating(index);
 }
 
 void Reducer::note_local_accumulations(const std::vector<int>& ids) {
-  for (int id : ids) {
-    if (const int index = registry_.all()[id].index; index >= 0) ledger_.note_mark(index);
-  }
+  for (int index : indices_of(ids)) ledger_.note_mark(index);
 }
 
 void Reducer::start_round(int divisor, HoldReason reason) {
@@ -292,7 +290,7 @@ CloseMessage Reducer::close_round(uint16_t flags, const std::optional<Fault>& fa
         connection_.in_flight.note_possible_misorder();
         connection_.wait_for_collectives_in_flight();
       }
-      record(outcome);
+      conclude_round(outcome);
     });
   } catch (const Fault& fault) {
     if (fault.kind == Fault::kLost) throw;
@@ -303,7 +301,7 @@ CloseMessage Reducer::close_round(uint16_t flags, const std::optional<Fault>& fa
   return std::move(outcome.merged);
 }
 
-void Reducer::record(const Outcome& outcome) {
+void Reducer::conclude_round(const Outcome& outcome) {
   RoundStats measured;
   measured.bytes_sent = open_->mover.sparse_bytes();
   const int64_t exchanges = connection_.exchanges();

@@ -117,9 +117,10 @@ class Reducer final : private Connection::Client {
   void still_waiting(double seconds, int peer) override;
   std::string describe_absent_ranks() override;
 
+  std::vector<int> indices_of(const std::vector<int>& ids);
   bool may_misorder_collectives() const;
   TensorMover::Context mover_context();
-  void record(const Outcome& outcome);
+  void conclude_round(const Outcome& outcome);
   void note_warnings(const Outcome& outcome);
   void end_round();
   bool allocates_lazily() const;

@@ -140,7 +140,7 @@ bool Observer::is_armed() const {
   return armed_for_.has_value();
 }
 
-void Observer::begin_recording_forward() {
+void Observer::begin_observing_forward() {
   const std::lock_guard lock(mutex_);
   if (current_task() == kNoTask) {
     armed_for_.reset();
@@ -152,7 +152,7 @@ void Observer::begin_recording_forward() {
   forwards_->begin(records ? ids_ : nullptr);
 }
 
-void Observer::end_recording_forward(ForwardKind kind, const std::vector<at::Tensor>& outputs) {
+void Observer::end_observing_forward(ForwardKind kind, const std::vector<at::Tensor>& outputs) {
   const std::lock_guard lock(mutex_);
   Forward* const forward = forwards_->end(kind);
   if (!forward) return;
@@ -396,7 +396,7 @@ void Observer::hook_replaced_accumulator(Node& accumulator, int id) {
   round_->replaced_accumulators.push_back(hook_accumulator(accumulator.getptr(), id));
 }
 
-void Observer::end_round() {
+void Observer::stop_following() {
   const std::lock_guard lock(mutex_);
   if (round_) {
     const std::vector<int>& counts = round_->inner_accumulations;

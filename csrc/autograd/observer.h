@@ -43,8 +43,8 @@ class Observer : public std::enable_shared_from_this<Observer> {
   void detach();
   bool is_detached() const { return is_detached_; }
 
-  void begin_recording_forward();
-  void end_recording_forward(ForwardKind kind, const std::vector<at::Tensor>& outputs);
+  void begin_observing_forward();
+  void end_observing_forward(ForwardKind kind, const std::vector<at::Tensor>& outputs);
   // While it is armed, the next backward synchronises, whatever its graph.
   void set_armed(bool is_armed);
   // Off inside `no_sync`.
@@ -76,7 +76,7 @@ class Observer : public std::enable_shared_from_this<Observer> {
   std::optional<std::vector<int>> follow_inner_task(bool may_predict);
   // In an outermost task: lets `add_narrow` take gradients before autograd casts them.
   void hook_casts();
-  void end_round();
+  void stop_following();
   // Whether the round that has just ended, and the one before, opened in an inner task and had the
   // same accumulations. It answers once for each round.
   bool take_inner_steadiness();

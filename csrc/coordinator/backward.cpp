@@ -166,7 +166,7 @@ void Backward::start_first_group(Urgency urgency) {
   } catch (const Fault&) {
     // The peers have the same error, and will not wait to hear that this backward has failed.
     for (const auto& wrapper : groups.front()) {
-      wrapper->end_round();
+      wrapper->stop_following();
       wrapper->reducer.discard_round();
       participant(wrapper).part = Participant::kNoSync;
     }
@@ -352,7 +352,7 @@ void Backward::end(bool has_failed) {
   communications_.clear();
   may_start_early_.reset();
   for (const Participant& each : participants) {
-    if (each.part == Participant::kRound) each.wrapper->end_round();
+    if (each.part == Participant::kRound) each.wrapper->stop_following();
   }
   const std::exception_ptr error =
       close_groups(groups, has_failed || sharded_error || refusal, std::move(ranks_that_raised));

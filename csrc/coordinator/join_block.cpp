@@ -6,7 +6,10 @@
 
 namespace flexreduce {
 
-void JoinBlock::check_round(RoundKind kind) const {
+void JoinBlock::open_round(RoundKind kind) {
+  // The round may start only at its close, by when autograd has added to these.
+  means_at_open_ = means_of_other_wrappers();
+  for (auto& [id, mean] : means_at_open_) mean = mean.detach().clone();
   const bool is_second_backward = kind == RoundKind::kRepeat || kind == RoundKind::kAuxiliary;
   if (!is_second_backward || !has_joined_ranks() || !rules_.has_other_joinables) return;
   const Ranks& ranks = wrapper_.connection->ranks;
@@ -17,7 +20,7 @@ void JoinBlock::check_round(RoundKind kind) const {
                   "FlexDDP. Run a forward for each backward, or add the losses");
 }
 
-int JoinBlock::begin_round(const TurnRequest& merged) {
+int JoinBlock::start_round(const TurnRequest& merged) {
   joined_ranks_ = merged.joined_ranks;
   const int size = wrapper_.connection->ranks.size();
   const int active_ranks = size - joined_ranks_.count();
@@ -38,7 +41,8 @@ int JoinBlock::begin_round(const TurnRequest& merged) {
   return divisor;
 }
 
-void JoinBlock::end_round() {
+void JoinBlock::note_shared_means() {
+  means_at_open_.clear();
   shared_means_.clear();
   if (!has_joined_ranks()) return;
   for (const auto& other : wrappers_on(*wrapper_.connection)) {
@@ -52,8 +56,8 @@ void JoinBlock::end_round() {
   }
 }
 
-// A mean that has been changed since the other wrapper's round is not scaled.
-void JoinBlock::scale_means_of_other_wrappers(double factor) {
+// By id, the gradients that nothing has changed since another wrapper's round.
+std::map<int, at::Tensor> JoinBlock::means_of_other_wrappers() const {
   std::set<std::pair<const c10::TensorImpl*, int64_t>> means;
   for (const auto& other : wrappers_on(*wrapper_.connection)) {
     if (other.get() == &wrapper_ || !other->join) continue;
@@ -61,15 +65,27 @@ void JoinBlock::scale_means_of_other_wrappers(double factor) {
       means.emplace(mean._unsafe_get_target(), version);
     }
   }
-  // All are found first, since gradients in one flat buffer share their version counter.
-  std::vector<at::Tensor> untouched;
+  std::map<int, at::Tensor> found;
+  int id = 0;
   for (Parameter& parameter : wrapper_.reducer.registry().all()) {
     const at::Tensor& gradient = parameter.grad();
     if (gradient.defined() && means.count({gradient.unsafeGetTensorImpl(), gradient._version()})) {
-      untouched.push_back(gradient);
+      found[id] = gradient;
     }
+    ++id;
   }
-  for (const at::Tensor& gradient : untouched) gradient.mul_(factor);
+  return found;
+}
+
+void JoinBlock::scale_means_of_other_wrappers(double factor) {
+  for (const auto& [id, mean] : means_of_other_wrappers()) {
+    mean.mul_(factor);
+    means_at_open_.erase(id);
+  }
+  for (const auto& [id, mean] : means_at_open_) {
+    const at::Tensor& gradient = wrapper_.reducer.registry().all()[id].grad();
+    if (gradient.defined()) gradient.add_(mean, factor - 1);
+  }
 }
 
 void JoinBlock::copy_before_accumulating(int id, const at::Tensor& gradient) {

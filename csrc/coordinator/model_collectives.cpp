@@ -44,29 +44,30 @@ void around_collective(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
       find_argument(op, *stack, "process_group")->toCustomClass<c10d::ProcessGroup>();
   const c10::IValue* const is_async = find_argument(op, *stack, "async_op");
   const bool is_synchronous = is_async && !is_async->toBool();
-  const bool is_ours = Connection::is_used_by_this_thread();
+  const bool is_wrappers_own = Connection::is_used_by_this_thread();
+  const bool is_on_device = is_queued_on_device(*group, keys);
   const auto redispatch_in_flight = [&] {
-    const bool is_on_device = is_queued_on_device(*group, keys);
     CollectivesInFlight::Launch launch(group, is_on_device);
     op.redispatchBoxed(keys & below, stack);
     if (is_synchronous) return launch.ends_with_current_stream();
     if (!is_on_device || !stack->back().isCustomClass()) return;
     const auto work = stack->back().toCustomClass<c10d::Work>();
-    is_ours ? launch.ends_with(work) : launch.ends_with_callers_work(work);
+    is_wrappers_own ? launch.ends_with(work) : launch.ends_with_callers_work(work);
   };
-  if (is_ours) return redispatch_in_flight();
+  if (is_wrappers_own) return redispatch_in_flight();
 
   const std::string& name = op.schema().name();
-  const bool will_block = is_synchronous && keys.has(c10::DispatchKey::CPU);
-  // A background thread, such as that of `async_save`, has no task.
+  const bool will_block = is_synchronous && !is_on_device && !keys.has(c10::DispatchKey::Meta);
   const bool is_in_backward = current_task() != kNoTask;
   const bool is_point_to_point = name == "c10d::send" || name.rfind("c10d::recv", 0) == 0;
+  // A background thread, such as that of `async_save`, is neither of these.
   const bool is_part_of_step = is_in_backward || StepTimer::is_training_thread();
 
   ShardedModels* const sharded = ShardedModels::instance;
   const bool concerns_sharded = sharded && (is_in_backward || ShardedModels::run_on_this_thread);
   const ShardedModels::Waiter waiter =
       concerns_sharded ? sharded->before_collective(group, name) : nullptr;
+  const bool is_sharded_models_own = waiter != nullptr;
   // `wait` blocks until the work has completed, in a way that notices lost and failed ranks.
   const auto issue = [&](c10::function_ref<void(c10d::Work&)> wait) {
     if (is_part_of_step && !is_point_to_point) advance_positions(*group);
@@ -83,14 +84,14 @@ void around_collective(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
   };
   const auto no_wait = [](c10d::Work&) {};
   if (!is_in_backward) {
-    count_user_collective(op, *stack);
+    if (!is_sharded_models_own) count_user_collective(op, *stack);
     return issue(no_wait);
   }
 
   const std::shared_ptr<Backward> backward = Backward::current();
   // A rank may also serve its shards outside any backward, so the ranks could not count these
   // alike.
-  if (waiter && !backward->may_have_started_rounds()) return issue(no_wait);
+  if (is_sharded_models_own && !backward->may_have_started_rounds()) return issue(no_wait);
   try {
     backward->before_communication({group, is_point_to_point});
     // The caller would not notice that a peer's backward has raised.

@@ -85,11 +85,11 @@ void Wrapper::begin_forward(bool is_capturing) {
   if (current_task() == kNoTask) timer.begin_forward(is_capturing);
   if (join) connection->announce_progress();
   if (at::GradMode::is_enabled()) reducer.reserve_buckets();
-  begin_recording_forward();
+  begin_observing_forward();
 }
 
 void Wrapper::end_forward(ForwardKind kind, const std::vector<at::Tensor>& outputs) {
-  end_recording_forward(kind, outputs);
+  end_observing_forward(kind, outputs);
   // The loss counts as part of a forward that is to have a backward.
   if (kind == ForwardKind::kTrainsNothing && current_task() == kNoTask) {
     timer.enter(StepPhase::kBeforeForward);
@@ -113,7 +113,7 @@ void Wrapper::prepare_for_backward(bool is_capturing) {
 }
 
 void Wrapper::open_round(RoundKind kind, HoldReason reason) {
-  if (join) join->check_round(kind);
+  if (join) join->open_round(kind);
   // That of `sync_gradients()` may stand in for an auxiliary one, which only its close will show.
   const bool may_be_auxiliary = kind == RoundKind::kAuxiliary || kind == RoundKind::kSyncGradients;
   earlier_means_ =
@@ -133,7 +133,8 @@ void Wrapper::open_round_in_backward(RoundKind kind, Opening opening) {
                                        may_start_in_inner_task_ && !has_comm_hook());
     if (!ids) return;
     reducer.expect(*ids);
-    return start_round({}, hold_reason_ = HoldReason::kNone);
+    hold_reason_ = HoldReason::kNone;
+    return start_round_at_open({});
   }
   open_round(kind, HoldReason::kNone);
   const Expected expected =
@@ -185,7 +186,7 @@ void Wrapper::start_round_at_close(const TurnRequest& merged) {
 }
 
 void Wrapper::start_round(const TurnRequest& merged, HoldReason reason) {
-  reducer.start_round(join ? join->begin_round(merged) : connection->ranks.size(), reason);
+  reducer.start_round(join ? join->start_round(merged) : connection->ranks.size(), reason);
 }
 
 void Wrapper::close_round(const std::optional<Fault>& failure) {
@@ -211,7 +212,7 @@ void Wrapper::close_round(const std::optional<Fault>& failure) {
                              !merged.has(CloseMessage::kOtherCommunication);
   unused.learn(merged);
   unused_ = unused;
-  if (join) join->end_round();
+  if (join) join->note_shared_means();
   buffers.are_due = !merged.has(CloseMessage::kKeepBuffers);
   connection->has_several_wrappers = merged.has(CloseMessage::kHasOtherWrappers);
   connection->allows_turns_in_backward = reducer.schedule().can_order_communication();

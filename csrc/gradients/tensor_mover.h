@@ -139,7 +139,7 @@ class TensorMover final : public GradientMover {
   std::vector<Entry> entries_;       // By index.
   std::vector<at::Tensor> written_;  // The buckets on accelerators that this round has packed.
   std::map<int, c10::Event> pack_events_;  // By bucket, from `pack_divided` until the launch.
-  Bits averaged_;
+  Bits left_out_means_;
   std::map<int, Lookups> lookups_;      // By index.
   bool has_written_gradients_ = false;  // On a stream that autograd does not know to follow.
   int64_t sparse_bytes_ = 0;

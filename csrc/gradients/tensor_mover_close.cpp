@@ -94,7 +94,7 @@ std::optional<std::string> TensorMover::fill_close_message(CloseMessage& message
     if (!gradient.defined()) continue;
     entry.rest = gradient;
     Streams::protect(gradient);  // The repair reads it on this stream, and then frees it.
-    if (averaged_[index]) continue;
+    if (left_out_means_[index]) continue;
     if (has_only_rows(parameter)) {
       message.only_rows.set(index);
       continue;

@@ -45,7 +45,7 @@ void TensorMover::leave_out_means() {
     // A tensor that the user has assigned since may have the same version, but is in no bucket.
     if (gradient.defined() && BucketStorage::lender_of(gradient) &&
         parameter.version_as_mean == gradient._version()) {
-      averaged_.set(index);
+      left_out_means_.set(index);
     }
   }
 }
@@ -109,7 +109,7 @@ bool TensorMover::can_live_in_slot(const Parameter& parameter, const at::Tensor&
 Bits TensorMover::with_gradient() {
   Bits held;
   for (int index = 0; index < registry_.size(); ++index) {
-    if (!averaged_[index] && sendable(registry_[index]).defined()) held.set(index);
+    if (!left_out_means_[index] && sendable(registry_[index]).defined()) held.set(index);
   }
   return held;
 }
@@ -223,7 +223,7 @@ void TensorMover::launch(int bucket, const Plan& plan, int divisor) {
   writes.reserve(layout().buckets()[bucket].parameters.size());
   for (int index : layout().buckets()[bucket].parameters) {
     if (!plan[index]) continue;
-    averaged_.reset(index);
+    left_out_means_.reset(index);
     if (entries_[index].packed_in || !plan.takes_from(connection_.ranks.rank, index)) {
       writes.push_back({index, entries_[index].sent, /*needs_packing=*/false});
     } else {

@@ -70,7 +70,7 @@ struct CollectivesInFlight::Entry {
   std::atomic<bool> is_issued = false;
 };
 
-// These two are never destroyed, since autograd's threads may outlive the statics.
+// These are never destroyed, since autograd's threads may outlive the statics.
 std::mutex& CollectivesInFlight::mutex() {
   static auto* const instance = new std::mutex;
   return *instance;
@@ -81,26 +81,29 @@ std::vector<CollectivesInFlight*>& CollectivesInFlight::tracking() {
   return *instances;
 }
 
+std::vector<std::weak_ptr<CollectivesInFlight::Entry>>& CollectivesInFlight::with_callers_work() {
+  static auto* const entries = new std::vector<std::weak_ptr<Entry>>;
+  return *entries;
+}
+
 CollectivesInFlight::Tracking::Tracking(CollectivesInFlight& owner, int64_t round,
                                         c10::Device device)
     : owner_(owner) {
   const std::lock_guard lock(mutex());
+  if (owner.trackings_ == 0 || owner.device_.is_cpu()) owner.device_ = device;
   if (owner.trackings_++ > 0) return;
   tracking().push_back(&owner);
   owner.round_ = round;
-  owner.device_ = device;
   owner.may_be_misordered_ = false;
 }
 
 CollectivesInFlight::Tracking::~Tracking() {
-  // Freeing a tensor or a group may block, so these are let go after the mutex.
+  // Freeing a tensor or a group may block, so the entries are let go after the mutex.
   std::deque<std::shared_ptr<Entry>> entries;
-  std::vector<std::shared_ptr<Entry>> with_callers_work;
   const std::lock_guard lock(mutex());
   if (--owner_.trackings_ > 0) return;
   tracking().erase(std::find(tracking().begin(), tracking().end(), &owner_));
   entries.swap(owner_.entries_);
-  with_callers_work.swap(owner_.with_callers_work_);
 }
 
 void CollectivesInFlight::note_possible_misorder() {
@@ -109,21 +112,17 @@ void CollectivesInFlight::note_possible_misorder() {
 }
 
 void CollectivesInFlight::release_work_that_callers_dropped() {
-  std::vector<std::shared_ptr<Entry>> dropped;
   std::unique_lock lock(mutex());
-  for (CollectivesInFlight* each : tracking()) {
-    auto& entries = each->with_callers_work_;
-    const auto is_held = [](const auto& entry) { return entry->work.use_count() > 1; };
-    const auto first_dropped = std::partition(entries.begin(), entries.end(), is_held);
-    dropped.insert(dropped.end(), first_dropped, entries.end());
-    entries.erase(first_dropped, entries.end());
-  }
+  const auto candidates = std::exchange(with_callers_work(), {});
   lock.unlock();
-  for (const auto& entry : dropped) {
-    entry->end_with_current_stream();
-    lock.lock();
-    const auto work = std::move(entry->work);
-    lock.unlock();
+  for (const std::weak_ptr<Entry>& weak : candidates) {
+    const std::shared_ptr<Entry> entry = weak.lock();
+    if (!entry) continue;
+    const bool is_dropped = entry->work.use_count() == 1;
+    if (is_dropped) entry->end_with_current_stream();
+    c10::intrusive_ptr<c10d::Work> released;  // It is freed after the mutex is let go.
+    const std::lock_guard relock(mutex());
+    is_dropped ? released.swap(entry->work) : with_callers_work().push_back(weak);
   }
 }
 
@@ -188,14 +187,19 @@ void CollectivesInFlight::abort_groups() noexcept {
 
 CollectivesInFlight::Launch::Launch(const GroupPtr& group, bool is_on_device) {
   std::unique_lock lock(mutex());
+  c10::Device device = c10::kCPU;
   for (CollectivesInFlight* each : tracking()) {
     each->groups_.try_emplace(group.get(), group);
-    if (!is_on_device || each->device_.is_cpu() || is_capturing_on(each->device_)) continue;
-    if (!entry_) entry_ = std::make_shared<Entry>(group, each->device_);
-    each->entries_.push_back(entry_);
+    if (device.is_cpu()) device = each->device_;
   }
   lock.unlock();
-  if (entry_) release_work_that_callers_dropped();
+  if (!is_on_device || device.is_cpu() || is_capturing_on(device)) return;
+  release_work_that_callers_dropped();
+  entry_ = std::make_shared<Entry>(group, device);
+  lock.lock();
+  for (CollectivesInFlight* each : tracking()) {
+    if (!each->device_.is_cpu()) each->entries_.push_back(entry_);
+  }
 }
 
 CollectivesInFlight::Launch::~Launch() {
@@ -209,9 +213,8 @@ void CollectivesInFlight::Launch::ends_with_current_stream() {
 void CollectivesInFlight::Launch::ends_with_callers_work(c10::intrusive_ptr<c10d::Work> work) {
   if (!entry_ || !work) return;
   const std::lock_guard lock(mutex());
-  if (tracking().empty()) return;
   entry_->work = std::move(work);
-  tracking().front()->with_callers_work_.push_back(entry_);
+  with_callers_work().push_back(entry_);
 }
 
 void CollectivesInFlight::Launch::ends_with(c10::intrusive_ptr<c10d::Work> work) {

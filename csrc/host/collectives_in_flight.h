@@ -61,6 +61,7 @@ class CollectivesInFlight {
   struct Entry;
 
   static std::vector<CollectivesInFlight*>& tracking();
+  static std::vector<std::weak_ptr<Entry>>& with_callers_work();
   static void release_work_that_callers_dropped();
 
   // One mutex guards all objects. Nothing that can block is called while it is held.
@@ -70,14 +71,14 @@ class CollectivesInFlight {
   c10::Device device_ = c10::kCPU;
   bool may_be_misordered_ = false;
   std::deque<std::shared_ptr<Entry>> entries_;
-  std::vector<std::shared_ptr<Entry>> with_callers_work_;
   Wait::Clock::time_point progressed_at_;
   std::map<const c10d::ProcessGroup*, WeakGroup> groups_;
   std::atomic<bool> is_aborted_ = false;
   std::string abort_reason_;
 };
 
-// It only notes the group if the host itself waits for the collective, or a CUDA graph captures it.
+// If the host itself waits for the collective, or a CUDA graph captures it, only its group is
+// noted.
 class CollectivesInFlight::Launch {
  public:
   Launch(const GroupPtr& group, bool is_on_device);
@@ -86,7 +87,8 @@ class CollectivesInFlight::Launch {
 
   // At most one of these is called. With none, the collective counts as complete from now on.
   void ends_with_current_stream();
-  // This keeps the collective's tensors allocated for as long as the `Tracking` exists.
+  // This keeps the collective's tensors allocated until it is seen to be complete, or the
+  // `Tracking` ends.
   void ends_with(c10::intrusive_ptr<c10d::Work> work);
   // This keeps them only until the first launch after the caller has let go of the work. The caller
   // has waited by then, so the end of the current stream takes the work's place.

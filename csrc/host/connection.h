@@ -78,7 +78,8 @@ class Connection final : public WaitMonitor {
   std::recursive_mutex mutex;
   const Ranks ranks;
   CollectivesInFlight in_flight;
-  // The arguments of that check, as of the model's latest collective in the open round.
+  // The arguments of `check_no_failure_before`, as of the model's latest collective in the open
+  // round.
   std::optional<std::pair<uint32_t, int64_t>> latest_model_collective;
   // These come from the latest round or new wrapper on the group, and are the same on every rank.
   bool has_several_wrappers = false;  // On some rank.

@@ -11,16 +11,15 @@ namespace flexreduce {
 namespace {
 
 namespace py = pybind11;
-using ReleasesGil = py::call_guard<py::gil_scoped_release>;
 
 void bind_channel_client(py::module_& module) {
   py::class_<ChannelClient, std::shared_ptr<ChannelClient>>(module, "ChannelClient")
       .def(py::init<std::shared_ptr<Connection>, GroupPtr, c10::Device, py::object>())
       .def("begin_tracking", &ChannelClient::begin_tracking)
-      .def("end_tracking", &ChannelClient::end_tracking, ReleasesGil())
-      .def("check_not_aborted", &ChannelClient::check_not_aborted, ReleasesGil())
-      .def("exchange_lines", &ChannelClient::exchange_lines, ReleasesGil())
-      .def("give_up", &ChannelClient::give_up, ReleasesGil());
+      .def("end_tracking", &ChannelClient::end_tracking, WithoutGil())
+      .def("check_not_aborted", &ChannelClient::check_not_aborted, WithoutGil())
+      .def("exchange_lines", &ChannelClient::exchange_lines, WithoutGil())
+      .def("give_up", &ChannelClient::give_up, WithoutGil());
 }
 
 // A root of a backward is a tensor or a GradientEdge. The engine refuses anything else.
@@ -70,7 +69,7 @@ void bind_sharded(py::module_& module) {
              [] { ShardedModels::run_on_this_thread = true; });
   module.def("current_sharded_backward",
              [] { return PythonShardedBackward::object_of(Backward::current()->sharded); });
-  module.def("on_sharded_hook", [] { Backward::current()->on_sharded_hook(); }, ReleasesGil());
+  module.def("on_sharded_hook", [] { Backward::current()->on_sharded_hook(); }, WithoutGil());
 }
 
 }  // namespace flexreduce

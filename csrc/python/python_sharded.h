@@ -8,6 +8,8 @@
 
 namespace flexreduce {
 
+using WithoutGil = pybind11::call_guard<pybind11::gil_scoped_release>;
+
 class PythonShardedBackward final : public ShardedBackward {
  public:
   explicit PythonShardedBackward(pybind11::object object) : object(std::move(object)) {}

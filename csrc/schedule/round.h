@@ -2,7 +2,8 @@
 //
 // A round is told which gradients to expect, but it is exact whatever it was told. Every bucket
 // launches once, in order, with the same plan on every rank, and the close repairs the rest.
-// round_state.h has its states and their transitions.
+// round_state.h has its states and their transitions. A `parameter` or a `table` here is an index,
+// as gradients/registry.h defines it.
 #pragma once
 
 #include <optional>
@@ -57,10 +58,10 @@ struct Outcome {
   Bits slotted;
   Bits travelled;
   Bits repaired;
-  Rows rows;  // Those that travelled.
-  std::vector<int> marks;
-  int buckets = 0;        // Those in which something travelled.
-  int early_buckets = 0;  // Those of them that launched while gradients were still to be computed.
+  Rows rows;               // Those that travelled.
+  std::vector<int> marks;  // An index for each accumulation.
+  int buckets = 0;         // Those in which something travelled.
+  int early_buckets = 0;   // Those of them that launched while gradients were still to be computed.
 };
 
 class Round {

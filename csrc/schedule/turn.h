@@ -14,8 +14,8 @@ struct TurnRequest {
   Bytes encode() const;
   static TurnRequest decode(const Bytes& message);
 
-  Bits copies;   // Connect a wrapper that has no number yet, and has this constructor_call.
-  Bits buffers;  // Broadcast this wrapper's buffers.
+  Bits copies;            // Connect a copy that has no number yet. A bit is its `constructor_call`.
+  Bits buffers;           // Broadcast this wrapper's buffers.
   Bits buffers_stay_due;  // The forward that they are for trains nothing, so no round will follow.
   Bits no_rounds;         // Tell joined ranks that this wrapper's forward will have no round.
   Bits rounds;            // Run this wrapper's round.
@@ -39,7 +39,7 @@ struct TurnDecision {
   };
 
   Step step;
-  int wrapper = 0;
+  int wrapper = 0;  // Its number, or for kConnectCopy its `constructor_call`.
 };
 
 TurnDecision decide(const TurnRequest& merged);

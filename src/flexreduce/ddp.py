@@ -27,6 +27,7 @@ from flexreduce.diagnosis import Diagnosis
 from flexreduce.stats import ModuleUsage, Stats
 
 _DDP_SIGNATURE = inspect.signature(DistributedDataParallel.__init__)
+_CONSTRUCTOR_CALL = "_flex_origin"  # Stored pickles have this name for it.
 _DELAY_ARGUMENTS = ("delay_all_reduce_named_params", "param_to_hook_all_reduce")
 
 
@@ -156,14 +157,14 @@ class FlexDDP(DistributedDataParallel):
 
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = super().__getstate__()
-        state["_flex_origin"] = self.reducer.constructor_call
+        state[_CONSTRUCTOR_CALL] = self.reducer.constructor_call
         if self.reducer.buffers.are_broadcast_between_rounds():
             # DDP's flag follows this rank's last forward, and all ranks' copies must agree.
             state["require_forward_param_sync"] = self.reducer.core.buffers.are_due
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        state = {"_flex_origin": 0, **state}
+        state = {_CONSTRUCTOR_CALL: 0, **state}
         state["_join_config"] = _JoinConfig.construct_disabled_join_config()
         state["_module_parameters"] = []
         super().__setstate__(state)
@@ -186,7 +187,10 @@ class FlexDDP(DistributedDataParallel):
             self.is_multi_device_module = True
         self._passing_sync_batchnorm_handle(self.module)
         group, options = self.process_group, Options(**self._flex_options)
-        ignored, constructor_call = self.parameters_to_ignore, vars(self).pop("_flex_origin", None)
+        ignored, constructor_call = (
+            self.parameters_to_ignore,
+            vars(self).pop(_CONSTRUCTOR_CALL, None),
+        )
         self.reducer = NativeStyleReducer(
             self.module,
             ignored,
@@ -245,7 +249,7 @@ class FlexDDP(DistributedDataParallel):
         if outer is not None and not isinstance(outer, FlexDDP):
             nesting.refuse_native_wrapper_outside(self, outer)
         self.reducer.unaveraged.check_for_update()
-        if block := self.reducer.join_block:
+        if block := self.reducer.join_loop:
             block.before_forward(self)
         if not self.require_forward_param_sync and self._buffers_stay_due():
             self.reducer.buffers.set_due(True)
@@ -262,7 +266,7 @@ class FlexDDP(DistributedDataParallel):
             torch.is_grad_enabled() and self.require_backward_grad_sync
         )
         self.reducer.buffers.note_forward()
-        if block := self.reducer.join_block:
+        if block := self.reducer.join_loop:
             block.after_forward(self, synchronises)
         return output
 

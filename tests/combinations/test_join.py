@@ -212,6 +212,24 @@ def test_a_layer_in_two_wrappers_is_divided_once(rank: Rank) -> None:
             train(rank, model, plain, active)
 
 
+@scenario(world=3)
+def test_a_shared_layer_is_divided_once_if_the_second_round_starts_late(rank: Rank) -> None:
+    def one_after_the_other(model, index):
+        plain(model[0], index)
+        loss = model[1](batch(index, 1)).square().sum()
+        if is_wrapper(model[1]) and index == 2:
+            time.sleep(2.5)  # Rank 1 stops waiting for its turn, and goes on with backward.
+        loss.backward()
+
+    stacks = [Stack(), Stack()]
+    stacks[1].layers[2] = stacks[0].layers[2]
+    model = nn.Sequential(*map(rank.wrap, stacks))
+    train(rank, model)
+    with Join(list(model)):
+        for active in uneven(rank, [0, 1, 1]):
+            train(rank, model, one_after_the_other, active)
+
+
 @scenario()
 def test_a_rank_may_join_in_the_middle_of_another_joinables_iteration(rank: Rank) -> None:
     """Rank 0's last step fails before it has reached its first wrapper."""

@@ -104,4 +104,6 @@ def test_every_reason_to_hold_buckets_says_what_to_do():
     texts = [re.sub(r'"\s+"', "", text) for text in re.findall(r'return "(.*?)";', source, re.S)]
     assert len(texts) == len(re.findall(r"^  k\w+,", source, re.M)) - 1
     for text in texts:
-        assert re.search(r" \((do nothing|pass|replace|set|wrap|checkpoint|add|run)\b.*\)$", text)
+        assert re.search(
+            r" \((do nothing|pass|replace|set|wrap|checkpoint|add|run|shard)\b.*\)$", text
+        )

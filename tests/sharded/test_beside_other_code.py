@@ -43,6 +43,20 @@ def test_one_rank_fits_a_temperature_after_an_evaluation(rank, world):
 
 
 @in_ranks()
+def test_a_rank_that_skipped_a_replayed_gather_is_still_served(rank, world):
+    model, _ = oracle.twins(Stack, reshard_after_forward=False)
+    with torch.no_grad():
+        for order in [range(4)] * 3 + [(0, 1, 3) if rank else range(4)]:
+            for module in (model, *model.layers):
+                module.reshard()
+            model(batch(), order)
+        model(batch())
+    store = dist.distributed_c10d._get_default_store()
+    store.set(f"done {rank}", "")
+    store.wait([f"done {each}" for each in range(world)], timedelta(seconds=15))
+
+
+@in_ranks()
 def test_forwards_on_weights_that_all_ranks_hold_need_no_peer(rank, world):
     model, bare = oracle.twins(Stack, reshard_after_forward=False)
     with torch.no_grad():

@@ -31,14 +31,14 @@ class FlexJoinHook(JoinHook):
         ddp.logger._set_uneven_input_join()
 
     def main_hook(self) -> None:
-        self.ddp.reducer.join_block.serve_iteration(self.ddp)
+        self.ddp.reducer.join_loop.serve_iteration(self.ddp)
 
     def post_hook(self, is_last_joiner: bool) -> None:
-        block = self.ddp.reducer.join_block
+        block = self.ddp.reducer.join_loop
         self.ddp._sync_final_model(is_last_joiner and block.may_be_last_joiner)
 
 
-class JoinBlock:
+class JoinLoop:
     """One `with Join(...)` on one rank. A wrapper's reducer has it only while the block runs."""
 
     def __init__(self, join: Join, hooks: list[FlexJoinHook]) -> None:
@@ -57,14 +57,14 @@ class JoinBlock:
         for hook in hooks:
             # DDP's own forward is not to notify the Join, so none of ours counts as the first.
             hook.ddp._join_config = _JoinConfig(True, self._throws, is_first_joinable=False)
-            hook.ddp.reducer.join_block = self
+            hook.ddp.reducer.join_loop = self
             rules = load().JoinRules(hook.divides_by_active_ranks, self._has_other_joinables)
             hook.ddp.reducer.core.set_join_rules(rules)
 
     def end(self) -> None:
         for wrapper in self._wrappers:
             wrapper._join_config = _JoinConfig.construct_disabled_join_config()
-            wrapper.reducer.join_block = None
+            wrapper.reducer.join_loop = None
             wrapper.reducer.core.set_join_rules(None)
 
     # On a rank that is active.
@@ -181,7 +181,7 @@ class JoinBlock:
 def _enter_block(enter: Callable[..., Any], join: Join) -> Any:
     hooks = [hook for hook in join._join_hooks if isinstance(hook, FlexJoinHook)]
     if hooks and join._enable:
-        vars(join)["_flex_block"] = JoinBlock(join, hooks)
+        vars(join)["_flex_block"] = JoinLoop(join, hooks)
     return enter(join)
 
 

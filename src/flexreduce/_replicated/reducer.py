@@ -18,7 +18,7 @@ from flexreduce._ranks.roll_call import RollCall
 from flexreduce._replicated import power_sgd, report
 from flexreduce._replicated.buffers import ModuleBuffers
 from flexreduce._replicated.callbacks import Callbacks
-from flexreduce._replicated.join import JoinBlock
+from flexreduce._replicated.join import JoinLoop
 from flexreduce._replicated.options import Options, wants_shared_memory
 from flexreduce._replicated.outputs import differentiable_tensors
 from flexreduce._replicated.parameters import ParameterScan
@@ -89,7 +89,7 @@ class Reducer:
         connection.unconnected.add(self)
         self.parameters = ParameterTracker(self.core, comm_device, scan_module, scan)
         self.unaveraged = UnaveragedWatch(self.core, partial(_name_in, module))
-        self.join_block: JoinBlock | None = None
+        self.join_loop: JoinLoop | None = None
         self._first_description = describe_model(self.core, scan, options)
         self._has_hook = False
 
@@ -159,8 +159,8 @@ class Reducer:
 
     def sync_gradients(self) -> None:
         self.unaveraged.check_for_update()
-        if self.join_block:
-            self.join_block.before_sync_gradients(self)
+        if self.join_loop:
+            self.join_loop.before_sync_gradients(self)
         self.parameters.prepare_for_sync_gradients()
         self.core.sync_gradients()
 

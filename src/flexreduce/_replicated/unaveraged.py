@@ -6,6 +6,8 @@ itself, so each is only remembered, until a round or a reduction by the user. Th
 1. A backward outside the wrapper warns once its gradients are applied, cleared or added to.
 2. An optimizer's step with results of `autograd.grad` in `.grad` raises if a round was due.
 3. Two updates after `autograd.grad`, with no round between them, warn.
+
+The derivatives of an averaged `.grad` are local too, so asking for those warns.
 """
 
 import functools
@@ -70,7 +72,7 @@ class UnaveragedWatch:
         self._core, self._name_of = core, name_of
         self._local: _LocalGradients | None = None
         self._rounds_at_last_update: int | None = None
-        self._has_warned = False
+        self._has_warned = self._has_warned_of_second_derivatives = False
 
     def note_local_backward(self, sample: Sequence[torch.Tensor]) -> None:
         earlier = self._still_local()
@@ -89,6 +91,7 @@ class UnaveragedWatch:
         if earlier:  # A parameter's first snapshot is the one from before `.grad` was written.
             snapshots = {id(each.parameter): each for each in local.snapshots + earlier.snapshots}
             local.snapshots = list(snapshots.values())[-_MOST_PARAMETERS:]
+            local.was_round_due |= earlier.was_round_due
 
     def check_for_update(self) -> None:
         """Finds an update that is over, which no `torch.optim.Optimizer` has announced."""
@@ -105,22 +108,22 @@ class UnaveragedWatch:
         local = self._still_local()
         if local is None:
             return
-        is_written = local.source is _Source.AUTOGRAD_GRAD
+        is_from_grad = local.source is _Source.AUTOGRAD_GRAD
         stepped = {id(each) for group in optimizer.param_groups for each in group["params"]}
         applied = [
             each
             for each in local.snapshots
             if id(each.parameter) in stepped
-            and (each.is_gradient_written() if is_written else each.parameter.grad is not None)
+            and (each.is_gradient_written() if is_from_grad else each.parameter.grad is not None)
         ]
         if not applied:
             return
         local.snapshots = applied
-        # Otherwise `.grad` may hold the last round's mean, which the user has only clipped.
+        # After a round, `.grad` may hold its mean, which the user has only clipped.
         has_had_no_round = self._core.rounds_opened == (self._rounds_at_last_update or 0)
         if not has_had_no_round and all(each.gradient_state for each in applied):
             self._note_update(local)
-        elif is_written and local.was_round_due:
+        elif is_from_grad and local.was_round_due:
             name = self._name_of(applied[0].parameter)
             raise SyncError(
                 f"{self._core.rank_name} is about to update {name!r} "
@@ -161,9 +164,9 @@ class UnaveragedWatch:
     def _warn_of_second_derivatives(self, parameter: torch.Tensor) -> None:
         """An optimizer such as AdaHessian applies them inside its step, where nothing shows it."""
         gradient = parameter.grad
-        if self._has_warned or gradient is None or gradient.grad_fn is None:
+        if self._has_warned_of_second_derivatives or gradient is None or gradient.grad_fn is None:
             return
-        self._has_warned = True
+        self._has_warned_of_second_derivatives = True
         warnings.warn(
             f"flexreduce: {self._core.rank_name} called autograd.grad after a backward with "
             f"create_graph=True. The .grad of {self._name_of(parameter)!r} is the mean, but its "

@@ -1,6 +1,7 @@
 """FSDP2's parameter group, changed to ask before it communicates, and to serve ranks that ask.
 
-A *unit* is the parameters of one `fully_shard` call that share a mesh.
+A *unit* is the parameters of one `fully_shard` call that share a mesh. The manual uses the word for
+the whole call, which is a `ShardedModule` here.
 """
 
 import contextlib
@@ -82,7 +83,7 @@ class Unit(FSDPParamGroup):
     _state: FSDPState
     _awaiting_all_reduce = 0  # What `set_requires_all_reduce(False)` has left reduced in part.
     # These two end with the gathered copy.
-    _was_gathered_by_all_ranks = False
+    was_gathered_by_all_ranks = False
     _shard_watch: WriteWatch | None = None
 
     @staticmethod
@@ -120,7 +121,7 @@ class Unit(FSDPParamGroup):
 
     @property
     def is_whole_on_all_ranks(self) -> bool:
-        return self._was_gathered_by_all_ranks and self.is_unsharded
+        return self.was_gathered_by_all_ranks and self.is_unsharded
 
     @property
     def has_been_gathered(self) -> bool:
@@ -171,7 +172,7 @@ class Unit(FSDPParamGroup):
 
     def _to_sharded(self) -> None:
         super()._to_sharded()
-        self._was_gathered_by_all_ranks = False
+        self.was_gathered_by_all_ranks = False
         if self._shard_watch:
             self._shard_watch.end()
             self._shard_watch = None
@@ -200,7 +201,7 @@ class Unit(FSDPParamGroup):
     ) -> None:
         if self.is_sharded_post_forward and not is_from_post_forward_mesh:
             self._to_sharded()
-        self._was_gathered_by_all_ranks = is_for_all_ranks
+        self.was_gathered_by_all_ranks = is_for_all_ranks
         with self.use_training_state(options.training_state):
             if self.has_been_gathered:
                 super().unshard(options.async_op)

@@ -65,8 +65,8 @@ class ShardedBackward:
 
     def concerned_models(self) -> list[MeshModels]:
         """A backward on another thread concerns a model only if it reaches that."""
-        everyones = Job.working_models()
-        return [m for m in everyones if m.training_thread == self.thread or m in self._passes]
+        on_all_meshes = Job.working_models()
+        return [m for m in on_all_meshes if m.training_thread == self.thread or m in self._passes]
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def begin_call(
@@ -84,8 +84,8 @@ class ShardedBackward:
         if is_outermost:
             is_for_data = bool(inputs) and all(type(each) is Tensor for each in inputs)
             self._trains = accumulate_grad and not is_for_data
-        everyones = Job.working_models()
-        if not everyones:
+        on_all_meshes = Job.working_models()
+        if not on_all_meshes:
             return
         entries, leaves = load().calls_in_graph(tuple(tensors), create_graph)
         entered: dict[ShardedModule, None] = {}
@@ -99,7 +99,7 @@ class ShardedBackward:
                 )
                 self._hooks.append(node.register_hook(functools.partial(_set_running_call, None)))
         if distributed := {leaf for leaf in leaves if isinstance(leaf, DTensor)}:
-            self._hooks += hook_gradients_of_shards(everyones, tensors, distributed)
+            self._hooks += hook_gradients_of_shards(on_all_meshes, tensors, distributed)
         if is_outermost and self._trains:
             # The peers have to hear of this backward even if it raises on its way to a model.
             for module in entered:

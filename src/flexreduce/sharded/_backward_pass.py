@@ -24,7 +24,7 @@ def count_gradient_bytes(models: list[Model], reduced: dict[int, int]) -> tuple[
 
 class BackwardPass:
     def __init__(self, models: MeshModels) -> None:
-        self._models, self._negotiator = models, models.negotiator
+        self._mesh_models, self._negotiator = models, models.negotiator
         self.reached: dict[str, Model] = {}
         self.failures: list[str] = []  # The ranks whose backward raised, once all know of them.
 
@@ -68,19 +68,21 @@ class BackwardPass:
             return  # This rank stood in for a backward that no peer has run.
         reduced = set(negotiator.end_reducing(requests))
         keys = {key for request in requests for key in request.models}
-        everyones = [
+        reached_anywhere = [
             model
-            for key, model in self._models.by_key.items()
+            for key, model in self._mesh_models.by_key.items()
             if key in keys or not reduced.isdisjoint(model.units)
         ]
         self.failures = failures = [request.subject for request in requests if request.subject]
-        for unit in (unit for model in everyones for unit in model.units) if failures else ():
+        for unit in (
+            (unit for model in reached_anywhere for unit in model.units) if failures else ()
+        ):
             unit.drop_unreduced_gradients()
         with Blocked():  # On a GPU this is where backward waits for the last reduce.
-            self._end_backward_of(everyones)
+            self._end_backward_of(reached_anywhere)
         if not failures:
-            sent, skipped = count_gradient_bytes(everyones, negotiator.runner.reduced)
-            self._models.timer.end_step(negotiator.channel.waiting.round - 1, sent, skipped)
+            sent, skipped = count_gradient_bytes(reached_anywhere, negotiator.runner.reduced)
+            self._mesh_models.timer.end_step(negotiator.channel.waiting.round - 1, sent, skipped)
         elif not has_failed:
             raise PeerBackwardError(
                 f"backward raised on {failures[0]}, so this step's gradients are incomplete. Call "

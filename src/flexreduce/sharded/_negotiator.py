@@ -148,11 +148,17 @@ class Negotiator:
             self.runner.wanted.clear()
         while not (outcome := self._ask(mine, members=members)).may_go:
             pass
+        if any(request.has_departed for request in outcome.requests):
+            for unit in self.units.values():  # That rank may only have given its shard.
+                unit.was_gathered_by_all_ranks = False
         return outcome.requests
 
     def end_reducing(self, requests: Sequence[Request]) -> list[Unit]:
-        """All ranks have ended a backward with these requests. Returns the units it reduced."""
-        if any(request.has_left_recording for request in requests):
+        """All ranks have ended a backward with these requests.
+
+        Returns the units that it reduced, or whose shards got a gradient on this rank.
+        """
+        if any(request.has_departed for request in requests):
             self.runner.clear_gradients_that_no_rank_had()
         self.optimizer_steps = 0
         self.runner.lookahead.end_step()
@@ -213,7 +219,7 @@ class Negotiator:
         # A backward may begin in a frozen model and go on to reduce. The next one that begins
         # alike may not, and could then not take back the zeros that a recording had reduced.
         has_same_phase = unanimous.phase is self._phase_of_named_pass
-        is_regular = unanimous.need is not Need.COLLECTIVE and not unanimous.has_left_recording
+        is_regular = unanimous.need is not Need.COLLECTIVE and not unanimous.has_departed
         return has_same_phase and is_regular
 
     def _run(self, operation: Operation, is_for_all_ranks: bool) -> None:
@@ -238,7 +244,7 @@ class Negotiator:
         request = request._replace(
             gathers=gathers,
             optimizer_steps=self.optimizer_steps,
-            has_left_recording=self.runner.has_left_recording,
+            has_departed=self.runner.has_departed,
             use_digest=self._use_digest,
         )
         model, self._model_of_new_pass = self._model_of_new_pass, ""

@@ -72,8 +72,9 @@ class Request(NamedTuple):
     gathered: Sequence[int] = ()  # The units that a rank outside a pass holds unsharded.
     optimizer_steps: int = 0  # Since the last backward that reduced.
     pass_name: str = ""  # In the first request of a pass that could be replayed.
-    has_left_recording: bool = False
-    use_digest: int = 0  # With symmetric memory: of the order in which units were used.
+    has_departed: bool = False  # From the recording that this pass has replayed.
+    # With symmetric memory, this makes requests differ if the ranks used units in other orders.
+    use_digest: int = 0
 
     @property
     def operations(self) -> list[Operation]:

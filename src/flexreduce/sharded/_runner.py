@@ -43,12 +43,12 @@ class Runner:
         self.recordings = Recordings()
         self.lookahead = Lookahead()
         self.wanted: dict[Unit, GatherOptions] = {}  # The gathers that this rank has a use for.
-        self.has_left_recording = False
+        self.has_departed = False  # From the recording that this pass replays.
         self.reduced: dict[int, int] = {}  # By unit number: the gradients that have travelled.
         # By unit number: the gradients to which this rank has added something in this pass.
         self.contributed: dict[int, int] = {}
         self._channel = channel
-        self._to_replay: deque[tuple[Operation, Unit]] = deque()  # What remains of it.
+        self._to_replay: deque[tuple[Operation, Unit]] = deque()  # The rest of that recording.
         self._made_by_replay: dict[Unit, int] = {}  # Gradients that were None before it ran.
         # By FSDP2's communication context: the end of the last gather that ran for other ranks.
         self._given: dict[Any, torch.Event | None] = {}
@@ -100,7 +100,7 @@ class Runner:
         for context, event in self._given.items():
             if event is not None:
                 context.device_handle.current_stream().wait_event(event)
-        self.has_left_recording = False
+        self.has_departed = False
         for each in (
             self.wanted,
             self.reduced,
@@ -132,7 +132,7 @@ class Runner:
             made = operation.present & unit.without_sharded_gradient()
             self._made_by_replay[unit] = self._made_by_replay.get(unit, 0) | made
         is_mine = operation == mine if isinstance(operation, Reduce) else unit in self.wanted
-        self.has_left_recording |= not is_mine
+        self.has_departed |= not is_mine
         self.in_step_with_peers(self.run, operation, unit)
         return operation
 
