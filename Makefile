@@ -131,4 +131,4 @@ jobs: build
 	PYTHONPATH=tests $(BIN)/python -m jobs.check $(or $(ARGS),0 2000)
 
 sanitize: build
-	$(PYTEST) tests/core $(ARGS)
+	$(PYTEST) -m sanitizers $(ARGS)

@@ -16,8 +16,8 @@ load()
 pytest.register_assert_rewrite("support")
 
 
-@pytest.fixture(params=["shared_memory", "process_group"])
+@pytest.fixture(params=[pytest.param("shared_memory", marks=pytest.mark.slow), "process_group"])
 def transport(request, monkeypatch):
-    """Runs a test once on each transport."""
+    """Runs a test once on each transport. A test without this fixture uses shared memory."""
     monkeypatch.setenv("FLEXREDUCE_SHM", "1" if request.param == "shared_memory" else "0")
     return request.param

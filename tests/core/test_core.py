@@ -9,6 +9,8 @@ from support.build import build_program
 from support.launch import can_run, run
 from support.marks import slow
 
+pytestmark = pytest.mark.sanitizers
+
 PARTS = {
     "rounds": ["schedule/*.cpp", "host/socket_channel.cpp", "host/link.cpp"],
     "round_states": ["schedule/*.cpp"],

@@ -6,8 +6,12 @@ torch itself is not instrumented, so freed memory is overwritten to make its rea
 import re
 import sys
 
+import pytest
+
 from flexreduce._build import toolchain
 from support.launch import ROOT, run
+
+pytestmark = pytest.mark.sanitizers
 
 FLAGS = "-fsanitize=address,undefined -fno-sanitize-recover=all -g1 -O0"
 TESTS = "tests/combinations/test_nested_backwards.py tests/combinations/test_failures.py"

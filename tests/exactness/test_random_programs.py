@@ -20,6 +20,7 @@ from support.cases import (
     reentrant,
 )
 from support.hard_cases import Replay, sync_by_hand
+from support.marks import slow
 from support.oracle import check_case, with_lazy_buckets
 
 STEPS = 36
@@ -99,7 +100,7 @@ def finalize_manually(model):
     model.require_manual_backward_finalization = hasattr(model, "finalize_backward")
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", [*range(6), *map(slow, range(6, 12))])
 def test_random_programs_are_exact(seed, transport):
     check_case(
         random_case(seed),

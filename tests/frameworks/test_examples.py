@@ -6,15 +6,18 @@ import transformers
 
 from support import frameworks
 from support.launch import ROOT, torchrun
+from support.marks import slow
 
 EXAMPLES = ROOT / "examples"
+FIRST, *OTHERS = sorted(EXAMPLES.glob("with_*.py"), reverse=True)
 
 
-@pytest.mark.parametrize("script", sorted(EXAMPLES.glob("with_*.py")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("script", [FIRST, *map(slow, OTHERS)], ids=lambda path: path.stem)
 def test_a_frameworks_example_trains(script, tmp_path):
     assert torchrun(script, cwd=tmp_path).count("kept the replicas identical") == 2
 
 
+@pytest.mark.slow
 def test_run_reaches_lightning_which_binds_ddp_at_import(tmp_path):
     source = (EXAMPLES / "with_lightning.py").read_text()
     (script := tmp_path / "native.py").write_text(source.replace("FlexDDPStrategy()", '"ddp"'))
@@ -52,6 +55,7 @@ def test_the_sharded_example_learns(tmp_path):
     assert float(after) < float(before) and "has stepped: [2, 3]" in output
 
 
+@pytest.mark.slow
 def test_the_demo_shows_native_ddps_error(tiny_gpt2):
     output = torchrun(*tiny_gpt2, "--wrapper", "ddp", succeeds=False)
     assert "Expected to mark a variable ready only once" in output

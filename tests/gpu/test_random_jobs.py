@@ -9,11 +9,12 @@ from gpu.devices import Setup, needs_cuda, on_devices
 from jobs.check import check_job, check_sharded_job, on_cards
 from sharded.oracle import needs_support
 from sharded.test_random_programs import SEEDS, run_program
+from support.marks import slow
 
 pytestmark = needs_cuda
 
 
-@pytest.mark.parametrize("first_seed", [0, 10])
+@pytest.mark.parametrize("first_seed", [0, slow(10)])
 def test_every_step_is_exact_or_raises_as_documented(first_seed):
     seeds = range(first_seed, first_seed + 10)
     endings = sum((check_job(seed, on_cards) for seed in seeds), Counter())
@@ -21,12 +22,12 @@ def test_every_step_is_exact_or_raises_as_documented(first_seed):
 
 
 @needs_support
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("seed", [*map(slow, SEEDS[:6]), *SEEDS[6:]])
 def test_random_sharded_program(seed):
     on_devices(partial(run_program, seed), Setup("nccl", 2 + seed % 3))
 
 
 @needs_support
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", [*map(slow, range(4)), *range(4, 8)])
 def test_sharded_job(seed):
     check_sharded_job(seed, on_cards)

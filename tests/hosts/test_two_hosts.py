@@ -23,6 +23,7 @@ def on_two_hosts(*arguments, rate="none", **how):
     return run(script, sys.executable, *arguments, env=environment, **how)
 
 
+@pytest.mark.slow
 def test_gradients_are_exact_on_a_changing_graph():
     output = on_two_hosts(JOB, "exact")
     assert output.count("exact on process_group") == 4 and "could not connect" not in output
@@ -41,12 +42,14 @@ def test_a_cut_link_ends_in_an_error_that_names_a_rank_beyond_it():
         assert re.search(rf"rank {beyond}\b.* not (reached|answered)|store answer", message), output
 
 
+@pytest.mark.slow
 def test_a_host_that_goes_silent_is_noticed_long_before_the_timeout():
     output = on_two_hosts(JOB, "power_loss")
     errors = re.findall(r"RankLostError on (\d): rank [23] is gone: its host no longer", output)
     assert sorted(errors) == ["0", "1"] and "could not connect" not in output, output
 
 
+@pytest.mark.slow
 def test_an_elastic_restart_reaches_the_weights_of_an_unbroken_run(tmp_path):
     def end_of(name, *death):
         (folder := tmp_path / name).mkdir()

@@ -16,6 +16,8 @@ from support.launch import ROOT
 from support.oracle import Subject
 from support.ranks import run_ranks
 
+pytestmark = pytest.mark.torch_internals
+
 
 @pytest.fixture(autouse=True)
 def untested(monkeypatch):

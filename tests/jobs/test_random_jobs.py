@@ -11,7 +11,7 @@ from support.marks import slow
 SEEDS_PER_TEST = 10
 
 
-@pytest.mark.parametrize("first_seed", [0, 10, *map(slow, range(20, 60, SEEDS_PER_TEST))])
+@pytest.mark.parametrize("first_seed", [0, *map(slow, range(10, 60, SEEDS_PER_TEST))])
 def test_every_step_is_exact_or_raises_as_documented(first_seed):
     seeds = range(first_seed, first_seed + SEEDS_PER_TEST)
     endings = sum(map(check.check_job, seeds), Counter())
@@ -19,7 +19,7 @@ def test_every_step_is_exact_or_raises_as_documented(first_seed):
 
 
 @needs_support
-@pytest.mark.parametrize("seed", [*range(6), *map(slow, range(6, 12))])
+@pytest.mark.parametrize("seed", [*range(4), *map(slow, range(4, 12))])
 def test_sharded_job(seed):
     check.check_sharded_job(seed)
 

@@ -7,7 +7,10 @@ import torch
 
 from support.packing import CASTS
 
-pytestmark = pytest.mark.skipif(not torch.version.cuda, reason="needs a CUDA build of torch")
+pytestmark = [
+    pytest.mark.skipif(not torch.version.cuda, reason="needs a CUDA build of torch"),
+    pytest.mark.torch_internals,
+]
 
 UNKNOWN_ARCHITECTURE = 990
 

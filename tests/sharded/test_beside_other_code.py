@@ -17,7 +17,7 @@ from sharded.scenarios import layerdrop
 from support.cases import WIDTH, batch
 from support.oracle import Subject
 
-pytestmark = oracle.needs_support
+pytestmark = [oracle.needs_support, pytest.mark.torch_internals]
 
 
 @in_ranks()

@@ -23,7 +23,7 @@ from sharded.scenarios import follow, layerdrop
 from support.cases import DEPTH, batch, mse, random_layers, reentrant
 from support.ranks import run_ranks
 
-pytestmark = oracle.needs_support
+pytestmark = [oracle.needs_support, pytest.mark.torch_internals]
 dense = follow(lambda rank, step: range(DEPTH))
 
 

@@ -11,7 +11,7 @@ import flexreduce
 from flexreduce._torch.fsdp_names import NEEDED, names_in
 from sharded import oracle
 
-pytestmark = oracle.needs_support
+pytestmark = [oracle.needs_support, pytest.mark.torch_internals]
 SOURCE = Path(flexreduce.__file__).parent
 # Only some versions have these, and the code that uses them allows for that.
 OPTIONAL = {"_orig_dtype", "_partial_reduce_output_layout", "_post_backward_pending"}

@@ -1,4 +1,4 @@
-"""Seeded random training programs. SHARDED_SEEDS=0:500 runs more of them."""
+"""Seeded random training programs. `SHARDED_SEEDS=0:500 make test-all` runs more of them."""
 
 import os
 import random
@@ -15,6 +15,7 @@ from flexreduce import PeerBackwardError
 from sharded import oracle
 from sharded.models import Layer, Mixture, Stack
 from support.cases import DEPTH, batch, direct, non_reentrant, reentrant
+from support.marks import slow
 from support.ranks import run_ranks
 
 pytestmark = oracle.needs_support
@@ -138,6 +139,6 @@ def run_program(seed, rank, world):
     dist.barrier()
 
 
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("seed", [*SEEDS[:3], *map(slow, SEEDS[3:])])
 def test_random_sharded_program(seed):
     run_ranks(partial(run_program, seed), world=2 + seed % 3, timeout=20)

@@ -12,7 +12,7 @@ from sharded.oracle import in_ranks
 from support.cases import DEPTH, WIDTH, batch, mse, random_layers
 from support.ranks import run_ranks
 
-pytestmark = oracle.needs_support
+pytestmark = [oracle.needs_support, pytest.mark.torch_internals]
 
 
 class WithOuterHead(Stack):

@@ -18,6 +18,8 @@ from support.cases import Net, batch
 from support.oracle import Subject, check_case
 from support.ranks import run_ranks
 
+pytestmark = pytest.mark.torch_internals
+
 DDP_ARGUMENTS = list(inspect.signature(DistributedDataParallel.__init__).parameters)
 ACCEPTED = {
     "dim": 1,

@@ -7,6 +7,7 @@ only with a test of what it does, and a line in docs/api.md.
 import inspect
 import re
 
+import pytest
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
@@ -14,6 +15,8 @@ from flexreduce import FlexDDP
 from flexreduce._replicated.native_interface import Logger, NativeStyleReducer
 from support.cases import Net
 from support.ranks import run_ranks
+
+pytestmark = pytest.mark.torch_internals
 
 KNOWN_ARGUMENTS = {
     *("self", "module", "device_ids", "output_device", "dim", "process_group", "device_mesh"),

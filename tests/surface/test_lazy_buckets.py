@@ -12,6 +12,8 @@ from support.faults import step_that_calls
 from support.oracle import Subject, plain_step, with_lazy_buckets
 from support.ranks import run_ranks
 
+pytestmark = pytest.mark.torch_internals
+
 BALLAST_MB = 64
 
 

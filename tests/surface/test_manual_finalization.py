@@ -11,7 +11,7 @@ from support.faults import step_that_calls
 from support.oracle import Subject, plain_step
 from support.ranks import run_ranks
 
-pytestmark = pytest.mark.skipif(
+pytestmark = [pytest.mark.skipif(, pytest.mark.torch_internals]
     not hasattr(DistributedDataParallel, "finalize_backward"), reason="needs torch 2.16"
 )
 

@@ -10,6 +10,8 @@ from flexreduce import FlexDDP, Stats
 from support.oracle import Subject
 from support.ranks import run_ranks
 
+pytestmark = pytest.mark.torch_internals
+
 FORMATS = sorted(Path(__file__).with_name("stored").glob("format-*"))
 every_format = pytest.mark.parametrize("folder", FORMATS, ids=lambda path: path.name)
 

@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from flexreduce import FlexDDP
 from support import cases
 from support.cases import Net, batch, mse, random_layers, reentrant
+from support.marks import slow
 from support.oracle import Subject, assert_gradients, mean_gradients, run_step
 from support.ranks import run_ranks
 
@@ -71,7 +72,7 @@ def one_layer_each(model, raw, rank, step):
 
 
 @pytest.mark.parametrize("is_outside", [True, False])
-@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.parametrize("backend", ["aot_eager", slow("inductor")])
 def test_compile_is_exact_on_a_changing_graph(is_outside, backend, monkeypatch):
     def body(rank, world):
         torch._inductor.config.compile_threads = 1

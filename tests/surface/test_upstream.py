@@ -7,6 +7,8 @@ import torch
 
 from support.launch import environment_with
 
+pytestmark = pytest.mark.torch_internals
+
 HERE = Path(__file__).parent
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from flexreduce import _options
+from flexreduce._replicated.options import given, read_options
 from flexreduce.integrations import _figures
 from flexreduce.integrations.patching import patch
 
@@ -29,8 +29,8 @@ class Strategy:
         unused_rounds: int | None = None,
         **kwargs: Any,
     ) -> None:
-        _options.read_options({}, reduce_dtype, stall_seconds, unused_rounds)  # To raise early.
-        self._flex_options = _options.given(
+        read_options({}, reduce_dtype, stall_seconds, unused_rounds)  # To raise early.
+        self._flex_options = given(
             reduce_dtype=reduce_dtype, stall_seconds=stall_seconds, unused_rounds=unused_rounds
         )
         super().__init__(*args, **kwargs)
