@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 
 from gpu.devices import Setup, needs_cuda, on_devices
-from jobs.check import check_job, check_sharded_job, on_cards
+from jobs.check import check_job, check_sharded_jobs, on_cards
 from sharded.oracle import needs_support
 from sharded.test_random_programs import SEEDS, run_program
 from support.marks import slow
@@ -28,6 +28,5 @@ def test_random_sharded_program(seed):
 
 
 @needs_support
-@pytest.mark.parametrize("seed", [*map(slow, range(4)), *range(4, 8)])
-def test_sharded_job(seed):
-    check_sharded_job(seed, on_cards)
+def test_sharded_jobs():
+    check_sharded_jobs(range(12), on_cards)

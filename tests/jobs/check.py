@@ -33,6 +33,7 @@ from support.oracle import ROUNDING_NOISE, gradients_of, mean_of, set_gradients,
 from support.ranks import run_ranks
 
 EXPECTED_WARNINGS = ("could not connect", "are now averaged too", "the buffers 'cache'")
+SHARDED_JOBS_AT_ONCE = 100
 
 
 class JobLost(Exception):
@@ -212,17 +213,20 @@ def check_step(step, got, expected):
     raise AssertionError(f"the ranks raised {errors}")
 
 
-def on_cpus(body, world):
-    return run_ranks(body, world, timeout=20, deadline=60)
+def on_cpus(body, world, jobs=1):
+    return run_ranks(body, world, timeout=20, deadline=50 + 10 * jobs)
 
 
-def on_cards(body, world):
-    return on_devices(body, Setup("nccl", world), timeout=40, deadline=90)
+def on_cards(body, world, jobs=1):
+    return on_devices(body, Setup("nccl", world), timeout=40, deadline=70 + 20 * jobs)
 
 
-def check_sharded_job(seed, run=on_cpus):
-    run(partial(sharded.train, seed), 2 + seed % 3)
-    return Counter()
+def check_sharded_jobs(seeds, run=on_cpus):
+    """They share their ranks, whose start takes longer than a job. Returns how many ran."""
+    for world in (2, 3, 4):
+        if own := [seed for seed in seeds if 2 + seed % 3 == world]:
+            run(partial(sharded.train, own), world, len(own))
+    return Counter({"jobs passed": len(seeds)})
 
 
 def check_job(seed, run=on_cpus):
@@ -245,13 +249,17 @@ if __name__ == "__main__":
     import conftest  # noqa: F401  It loads, before any fork, what every rank needs.
 
     first_seed, count = map(int, sys.argv[1:3])
-    check = check_sharded_job if sys.argv[3:] == ["sharded"] else check_job
-    total = Counter()
-    for seed in range(first_seed, first_seed + count):
+    is_sharded, run = sys.argv[3:] == ["sharded"], on_cards if CARDS else on_cpus
+    seeds, total = range(first_seed, first_seed + count), Counter()
+    size = SHARDED_JOBS_AT_ONCE if is_sharded else 1
+    for start in range(0, count, size):
         try:
-            total += check(seed, on_cards if CARDS else on_cpus) + Counter(["jobs passed"])
+            if is_sharded:
+                total += check_sharded_jobs(seeds[start : start + size], run)
+            else:
+                total += check_job(seeds[start], run) + Counter(["jobs passed"])
         except AssertionError as error:
             total["JOBS FAILED"] += 1
-            print(f"seed {seed}: {error}", flush=True)
+            print(f"from seed {seeds[start]}: {error}", flush=True)
     print(dict(total))
     sys.exit(total["JOBS FAILED"] > 0)

@@ -5,6 +5,7 @@ chains those that it has drawn, in an order of its own.
 """
 
 import copy
+import gc
 import os
 import random
 import threading
@@ -17,6 +18,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
+from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 
 from flexreduce import FlexDDP, PeerBackwardError, fully_shard
 from sharded import oracle
@@ -223,15 +225,22 @@ def make_group_again(rank, world):
     store = dist.PrefixStore("again", dist.distributed_c10d._get_default_store())
     backend = dist.get_backend()
     dist.destroy_process_group()
+    _clear_sharding_prop_cache()  # DTensor would give results the meshes of the old groups.
     dist.init_process_group(
         backend, store=store, rank=rank, world_size=world, timeout=timedelta(seconds=40)
     )
 
 
-def train(seed, rank, world):
+def train(seeds, rank, world):
     torch.set_default_dtype(torch.float64)
-    os.environ["FLEXREDUCE_SHM"] = str(seed % 2)
-    live_once(seed, rank, world)
-    if seed % 7 == 0:
-        make_group_again(rank, world)
-        live_once(f"{seed} again", rank, world)
+    gc.freeze()  # Or each collection below would go through all of torch.
+    for seed in seeds:
+        os.environ["FLEXREDUCE_SHM"] = str(seed % 2)
+        try:
+            live_once(seed, rank, world)
+            if seed % 7 == 0:
+                make_group_again(rank, world)
+                live_once(f"{seed} again", rank, world)
+        except Exception as error:
+            raise AssertionError(f"the job with seed {seed} failed") from error
+        gc.collect()

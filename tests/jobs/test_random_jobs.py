@@ -19,9 +19,9 @@ def test_every_step_is_exact_or_raises_as_documented(first_seed):
 
 
 @needs_support
-@pytest.mark.parametrize("seed", [*range(4), *map(slow, range(4, 12))])
-def test_sharded_job(seed):
-    check.check_sharded_job(seed)
+@pytest.mark.parametrize("seeds", [range(12), slow(range(12, 60))], ids=str)
+def test_sharded_jobs(seeds):
+    check.check_sharded_jobs(seeds)
 
 
 def test_the_sample_has_every_ending():

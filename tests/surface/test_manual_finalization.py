@@ -11,9 +11,12 @@ from support.faults import step_that_calls
 from support.oracle import Subject, plain_step
 from support.ranks import run_ranks
 
-pytestmark = [pytest.mark.skipif(, pytest.mark.torch_internals]
-    not hasattr(DistributedDataParallel, "finalize_backward"), reason="needs torch 2.16"
-)
+pytestmark = [
+    pytest.mark.torch_internals,
+    pytest.mark.skipif(
+        not hasattr(DistributedDataParallel, "finalize_backward"), reason="needs torch 2.16"
+    ),
+]
 
 
 def finalizing(step_of):

@@ -35,37 +35,36 @@ def _before_accumulating(models: MeshModels, unit: Unit, at: int, gradient: Tens
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def _average(data_parallel_dims: dict[DeviceMesh, int], gradients: tuple[Any, ...]) -> Any:
+def _average(data_parallel_meshes: dict[DeviceMesh, DeviceMesh], gradients: tuple[Any, ...]) -> Any:
     """DTensor takes the gradient of a whole value to be the same on all ranks, and keeps a slice.
 
     But each rank has its own loss. The forward was a collective, so all ranks come here.
     """
     gradient = gradients[0]
-    if not isinstance(gradient, DTensor) or gradient.device_mesh not in data_parallel_dims:
+    if not isinstance(gradient, DTensor) or gradient.device_mesh not in data_parallel_meshes:
         return None
-    mesh, placements = gradient.device_mesh, gradient.placements
-    dims = data_parallel_dims[mesh]
-    if not all(placement.is_replicate() for placement in placements[:dims]):
+    mesh = data_parallel_meshes[gradient.device_mesh]
+    if not all(placement.is_replicate() for placement in gradient.placements[: mesh.ndim]):
         return None  # The user has passed `grad_placements`.
-    mean = cast(DTensor, gradient.contiguous() / torch.Size(mesh.shape[:dims]).numel())
-    for dim in range(dims):
-        dist.all_reduce(mean.to_local(), group=mesh.get_group(dim))
+    mean = cast(DTensor, gradient.contiguous() / mesh.size())
+    for group in mesh.get_all_groups():
+        dist.all_reduce(mean.to_local(), group=group)
     return (mean, *gradients[1:])
 
 
 def hook_gradients_of_shards(
-    everyones: Sequence[MeshModels], roots: Sequence[Any], leaves: Set[Tensor]
+    on_all_meshes: Sequence[MeshModels], roots: Sequence[Any], leaves: Set[Tensor]
 ) -> list[RemovableHandle]:
-    hooks, data_parallel_dims = [], {}
-    for models in everyones:
+    hooks, data_parallel_meshes = [], {}
+    for models in on_all_meshes:
         for unit in models.negotiator.units.values():
             for at, shard in enumerate(unit.shards):
                 if shard in leaves and shard.requires_grad:
                     before = functools.partial(_before_accumulating, models, unit, at)
                     hooks.append(shard.register_hook(before))
                     if mesh := unit.data_parallel_mesh:
-                        data_parallel_dims[shard.device_mesh] = mesh.ndim
-    for node in _nodes_behind(roots) if data_parallel_dims else ():
+                        data_parallel_meshes[shard.device_mesh] = mesh
+    for node in _nodes_behind(roots) if data_parallel_meshes else ():
         if node.name() == "RedistributeBackward":
-            hooks.append(node.register_prehook(functools.partial(_average, data_parallel_dims)))
+            hooks.append(node.register_prehook(functools.partial(_average, data_parallel_meshes)))
     return hooks
