@@ -78,6 +78,7 @@ class ShardedBackward:
         inputs: Sequence[Any] = (),
         allow_unreachable: bool = False,
         accumulate_grad: bool = False,
+        **of_newer_torch: Any,
     ) -> None:
         """It takes the arguments of the engine's `run_backward`."""
         is_outermost = self._trains is None
