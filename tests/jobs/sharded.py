@@ -200,7 +200,9 @@ def live_once(seed, rank, world):
     kinds, has_buffers = dice.choice(LINE_UPS), dice.random() < 0.3
     models, raw, bare = build(dice, kinds, has_buffers, world)
     steady_steps = dice.choice([(), (0, 1, 2, 4), (1, 2, 3)])
-    optimizers = [torch.optim.SGD(each.parameters(), lr=0.01) for each in (raw, bare)]
+    optimizers = [
+        torch.optim.SGD(each.parameters(), lr=0.01, foreach=False) for each in (raw, bare)
+    ]
     shards = dict(raw.named_parameters())
     with torch.no_grad():  # Every rank takes part in the first forward on a mesh.
         models[0](cases.batch(), [], cases.direct, [])
