@@ -204,10 +204,9 @@ void TensorMover::pack_divided(int bucket, const Bits& sure_to_travel, int divis
     if (gradient.defined()) writes.push_back({index, std::move(gradient)});
   }
   const c10::Device device = registry_[indices.front()].signature.device;
-  if (writes.empty()) {
-    streams_.join(device);
-  } else {
-    const Packing packing = prepare(bucket, writes);
+  streams_.join(device);  // The event below must follow the bucket's earlier packs too.
+  if (!writes.empty()) {
+    const Packing packing = prepare_on_current_stream(bucket, writes);
     pack(device, packing.from, packing.buffer.flat().scalar_type(), 1.0 / divisor, packing.spans);
     for (const Write& write : writes) {
       move_into_slot(packing.buffer, write);

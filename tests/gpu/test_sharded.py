@@ -11,6 +11,7 @@ from gpu.devices import TWO_RANKS, Setup, host_never_waits, keep_stream_busy, ne
 from sharded import oracle
 from sharded.models import Stack
 from sharded.scenarios import SCENARIOS
+from sharded.test_outdated_state import UPDATES, update_after_a_forward
 from support.cases import DEPTH, batch
 from support.faults import listen_to_log
 
@@ -50,6 +51,15 @@ def serve_between_updates(rank, world):
 
 def test_shards_that_are_served_are_ordered_with_updates():
     on_devices(serve_between_updates, TWO_RANKS)
+
+
+def update_in_every_way(rank, world):
+    for update in UPDATES:
+        update_after_a_forward("no resharding", update, rank, world)
+
+
+def test_an_update_outdates_the_gathered_weights():
+    on_devices(update_in_every_way, TWO_RANKS)
 
 
 def train_without_synchronising(step, rank, world):

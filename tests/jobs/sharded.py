@@ -24,7 +24,14 @@ from flexreduce import FlexDDP, PeerBackwardError, fully_shard
 from sharded import oracle
 from sharded.models import Layer, Stack
 from support import cases
-from support.oracle import TINY_BUCKETS, assert_gradients, mean_gradients, run_step, set_gradients
+from support.oracle import (
+    TINY_BUCKETS,
+    assert_gradients,
+    gradients_of,
+    mean_of,
+    run_step,
+    set_gradients,
+)
 
 STEPS = 6
 LINE_UPS = [
@@ -195,6 +202,13 @@ class Step:
             models[at].sync_gradients()
 
 
+def gradients_of_replay(step, bare, rank, number):
+    """A step changes nothing but gradients, so the replays share a model, which saves a copy."""
+    bare.zero_grad()
+    run_step(step, bare, bare, rank, number)
+    return gradients_of(bare)
+
+
 def live_once(seed, rank, world):
     dice = random.Random(seed)
     kinds, has_buffers = dice.choice(LINE_UPS), dice.random() < 0.3
@@ -213,7 +227,7 @@ def live_once(seed, rank, world):
                 run_step(partial(step, culprit=step.culprit), models, raw, rank, number)
                 raise AssertionError(f"step {number}: the failure went unnoticed")
             optimizers[0].zero_grad()
-        expected = mean_gradients(step, bare, range(world), number)
+        expected = mean_of([gradients_of_replay(step, bare, at, number) for at in range(world)])
         run_step(step, models, raw, rank, number)
         assert_gradients(shards, expected)
         set_gradients(bare, expected)

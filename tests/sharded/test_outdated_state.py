@@ -1,5 +1,7 @@
 """Gathered weights and unreduced gradients must not outlive what the user does to the model."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -15,35 +17,37 @@ from support.ranks import run_ranks
 
 pytestmark = oracle.needs_support
 dense = follow(lambda rank, step: range(DEPTH))
+UPDATES = ["optimizer", "in place", "foreach", "data", "load_state_dict"]
 
 
-@pytest.mark.parametrize("update", ["optimizer", "in place", "foreach", "data", "load_state_dict"])
+def update_after_a_forward(kept_by, update, rank, world):
+    model, bare = oracle.twins(Stack, reshard_after_forward=kept_by != "no resharding")
+    model.layers[rank].set_modules_to_forward_prefetch([model.layers[2], model.layers[3]])
+    pairs = [(each, list(each.parameters())) for each in (model, bare)]
+    for number in range(2):
+        oracle.check_step(model, bare, dense, number)
+        with torch.no_grad():
+            model(batch(), [rank, 2])
+            for each, parameters in pairs:
+                if update == "optimizer":
+                    torch.optim.SGD(parameters, lr=0.1).step()
+                elif update == "in place":
+                    for param in parameters:
+                        param.mul_(0.9)
+                elif update == "foreach":
+                    torch._foreach_mul_(parameters, 0.9)
+                elif update == "data":
+                    for param in parameters:
+                        param.data.mul_(0.9)
+                else:
+                    each.load_state_dict({k: 0.9 * v for k, v in each.state_dict().items()})
+                each.zero_grad()
+
+
+@pytest.mark.parametrize("update", UPDATES)
 @pytest.mark.parametrize("kept_by", ["no resharding", "unused prefetch"])
 def test_forward_before_an_update_leaves_no_outdated_weights(kept_by, update):
-    def body(rank, world):
-        model, bare = oracle.twins(Stack, reshard_after_forward=kept_by != "no resharding")
-        model.layers[rank].set_modules_to_forward_prefetch([model.layers[2], model.layers[3]])
-        pairs = [(each, list(each.parameters())) for each in (model, bare)]
-        for number in range(2):
-            oracle.check_step(model, bare, dense, number)
-            with torch.no_grad():
-                model(batch(), [rank, 2])
-                for each, parameters in pairs:
-                    if update == "optimizer":
-                        torch.optim.SGD(parameters, lr=0.1).step()
-                    elif update == "in place":
-                        for param in parameters:
-                            param.mul_(0.9)
-                    elif update == "foreach":
-                        torch._foreach_mul_(parameters, 0.9)
-                    elif update == "data":
-                        for param in parameters:
-                            param.data.mul_(0.9)
-                    else:
-                        each.load_state_dict({k: 0.9 * v for k, v in each.state_dict().items()})
-                    each.zero_grad()
-
-    run_ranks(body, timeout=20)
+    run_ranks(partial(update_after_a_forward, kept_by, update), timeout=20)
 
 
 @in_ranks()

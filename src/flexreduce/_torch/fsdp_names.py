@@ -42,8 +42,8 @@ NEEDED = {
         get_all_gather_streams reduce_scatter_max_input_buffers
     """,
     "_fsdp_param.FSDPParam": """
-        _orig_size _param_fqn _sharded_param_data _sharded_post_forward_param _unsharded_param
-        is_dtensor mp_policy sharded_param sharded_state
+        _orig_size _param_fqn _sharded_local_tensor _sharded_param_data _sharded_post_forward_param
+        _unsharded_param is_dtensor mp_policy sharded_param sharded_state
     """,
 }
 

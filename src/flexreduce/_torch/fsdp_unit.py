@@ -255,7 +255,8 @@ class Unit(FSDPParamGroup):
     def watch_shards_of_gathered_copy(self) -> None:
         if self._shard_watch is None and self.has_gathered_copy:
             storages = [param._sharded_param_data for param in self.fsdp_params]
-            self._shard_watch = WriteWatch([*self.shards, *storages])
+            local = [param._sharded_local_tensor for param in self.fsdp_params]
+            self._shard_watch = WriteWatch([*self.shards, *local, *storages])
 
     @property
     def is_gathered_copy_outdated(self) -> bool:

@@ -9,10 +9,11 @@ _is_copy_on_write = vars(torch._C)["_is_cow_tensor"]
 
 
 class WriteWatch:
-    """A version counter misses a write through `.data`, and `torch._foreach_*` on DTensors.
+    """Version counters miss a write through `.data`, and on a CPU `_foreach_*` on DTensors.
 
     So the storages are also made copy-on-write, which torch ends when an operator asks to write
-    them. Nothing is copied, since the clone that shared each storage is gone by then.
+    them. Nothing is copied, since the clone that shared each storage is gone by then. CUDA's
+    `_foreach_*` kernels do not ask, but they raise the version of a DTensor's local tensor.
     """
 
     def __init__(self, tensors: Sequence[torch.Tensor]) -> None:

@@ -179,12 +179,25 @@ class OperatorCall {
     return generator->philox_cuda_state(/*increment=*/4);
   }
 
+  // A real kernel asks for a pointer to write through, which ends copy-on-write. Those that take
+  // lists of tensors do not, and the `_foreach` ones raise the version themselves.
+  void announce_write(const at::Tensor& tensor) const {
+    if (name_.starts_with("_foreach")) {
+      tensor.unsafeGetTensorImpl()->bump_version();
+    } else if (!name_.starts_with("_fused") && tensor.has_storage()) {
+      tensor.storage().mutable_data();
+    }
+  }
+
   c10::Stack arguments_as(Aliases& aliases) const {
     c10::Stack stack = arguments_;
     for (size_t i = 0; i < stack.size(); ++i) {
       const c10::AliasInfo* aliasing = op_.schema().arguments()[i].alias_info();
       replace_tensors(stack[i], [&](const at::Tensor& tensor) {
-        return tensor.is_cuda() ? aliases.of(tensor, aliasing && aliasing->isWrite()) : tensor;
+        if (!tensor.is_cuda()) return tensor;
+        const bool writes = aliasing && aliasing->isWrite();
+        if (writes) announce_write(tensor);
+        return aliases.of(tensor, writes);
       });
     }
     return stack;
