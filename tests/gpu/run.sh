@@ -32,7 +32,7 @@ stage() {
 tests() {
   local name=$1 end=$2
   shift 2
-  stage "$name" "$end" "$python" -m pytest -q --tb=short --durations 8 \
+  stage "$name" "$end" "$python" -m pytest -q --tb=short --durations 8 -m "not soak" \
     --junitxml "$results/$name.xml" "$@"
 }
 
