@@ -30,6 +30,7 @@ def sanitized():
     }
 
 
+@pytest.mark.slow
 def test_the_extension_is_clean_under_sanitizers():
     python = [sys.executable, "-m"]
     built = run(*python, "flexreduce", "build", env={"FLEXREDUCE_CXXFLAGS": FLAGS}, deadline=500)

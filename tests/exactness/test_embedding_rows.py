@@ -7,6 +7,7 @@ from torch.nn import functional
 
 from flexreduce import PeerBackwardError, SyncError
 from support.cases import WIDTH, Case, block, mse, no_sync, non_reentrant, reentrant
+from support.marks import slow
 from support.oracle import Subject, assert_gradients, check_case, with_lazy_buckets
 from support.ranks import run_ranks
 
@@ -176,7 +177,9 @@ STEPS = {
 }
 
 
-@pytest.mark.parametrize("before", [None, untied, tied], ids=["at once", "untied", "tied"])
+@pytest.mark.parametrize(
+    "before", [slow(None), slow(untied), tied], ids=["at once", "untied", "tied"]
+)
 def test_every_use_of_a_table_is_exact(before):
     """Each meets a table that is only being tried, and one that is split."""
 

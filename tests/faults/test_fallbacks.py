@@ -14,6 +14,7 @@ from flexreduce import PeerBackwardError
 from support import cases
 from support.faults import net_with_buffers, our_warnings, step_that_calls
 from support.launch import can_run, run, torchrun_command
+from support.marks import slow
 from support.oracle import Subject
 from support.ranks import run_ranks
 
@@ -48,7 +49,7 @@ def test_shared_memory_has_no_name_and_is_closed_to_other_users():
 
 
 @pytest.mark.skipif(not can_run("unshare", "--mount", "true"), reason="needs the right to mount")
-@pytest.mark.parametrize("fills", ["before", "during"])
+@pytest.mark.parametrize("fills", [slow("before"), "during"])
 def test_a_64_mb_dev_shm_falls_back_with_one_warning(fills):
     mount = 'mount -t tmpfs -o size=64m tmpfs /dev/shm && exec "$@"'
     command = ["unshare", "--mount", "sh", "-c", mount, "sh", *torchrun_command()]

@@ -16,6 +16,7 @@ from flexreduce import PeerBackwardError, RankLostError
 from support.cases import Net, ThreeHeads, task_head_per_rank
 from support.faults import listen_to_log, net_with_buffers, step_that_calls
 from support.launch import torchrun
+from support.marks import slow
 from support.oracle import Subject
 from support.ranks import DIED, run_ranks
 
@@ -176,7 +177,7 @@ def test_a_group_can_be_destroyed_while_its_collectives_wait_for_a_lost_rank():
     run_ranks(body, timeout=1800, deadline=30, never_return=[1])
 
 
-@pytest.mark.parametrize("ending", ["return", "interrupt"])
+@pytest.mark.parametrize("ending", ["return", slow("interrupt")])
 def test_a_process_ends_cleanly_without_destroy_process_group(ending):
     output = torchrun(Path(__file__).with_name("abrupt_end.py"), ending, deadline=90)
     assert output.count("ended by " + ending) == (2 if ending == "return" else 1), output

@@ -40,6 +40,7 @@ def test_the_demo_learns(tiny_gpt2):
     assert 2 < float(re.fullmatch(r"Skipped .* \((.*)%\).*", skipped)[1]) < 40
 
 
+@pytest.mark.slow
 def test_the_sharded_example_learns(tmp_path):
     letters = ["[PAD]", "[UNK]", *ascii_lowercase, *(f"##{letter}" for letter in ascii_lowercase)]
     transformers.DistilBertTokenizer(dict(zip(letters, range(99), strict=False))).save_pretrained(

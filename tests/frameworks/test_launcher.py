@@ -28,6 +28,7 @@ def test_a_script_that_native_ddp_fails_runs_unchanged():
     ]
 
 
+@pytest.mark.slow
 def test_it_takes_our_options_under_accelerate_launch(tmp_path):
     source = (ROOT / "examples/with_accelerate.py").read_text()
     (script := tmp_path / "train.py").write_text(

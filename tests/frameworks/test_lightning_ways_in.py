@@ -67,12 +67,14 @@ def test_a_strategy_pickled_without_our_options_wraps_in_flexddp():
     assert run_ranks(body) == ["FlexDDP"] * 2
 
 
+@pytest.mark.slow
 def test_spawned_ranks_get_flexddp_from_a_patch_or_by_name(tmp_path):
     output = run(sys.executable, JOB, "spawn", cwd=tmp_path)
     assert re.findall("checked (.*)", output) == ["None 11"] * 2 + ["None 60.0"] * 2
     assert "wrapped nothing" not in output
 
 
+@pytest.mark.slow
 def test_the_manuals_yaml_sets_our_options_and_the_callback_feeds_tensorboard(tmp_path):
     (text,) = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/frameworks.md").read_text(), re.S)
     (config := tmp_path / "config.yaml").write_text(text)

@@ -74,6 +74,7 @@ def shard_layers(model, mesh):
     return model
 
 
+@pytest.mark.slow
 def test_fabric_under_the_launcher():
     output = torchrun("-m", "flexreduce", "run", __file__, deadline=120)
     assert output.count("exact under Fabric") == 2 and "wrapped nothing" not in output

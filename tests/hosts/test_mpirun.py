@@ -9,6 +9,7 @@ import pytest
 
 from flexreduce._cluster import launched_place
 from support.launch import can_run, recipe, run, shell
+from support.marks import slow
 
 needs_two_hosts = pytest.mark.skipif(
     not shutil.which("mpirun")
@@ -26,13 +27,14 @@ def on_two_hosts(command, folder):
 
 
 @needs_two_hosts
-@pytest.mark.parametrize("command", [TORCHRUNS, RANKS], ids=["torchrun", "no_torchrun"])
+@pytest.mark.parametrize("command", [TORCHRUNS, slow(RANKS)], ids=["torchrun", "no_torchrun"])
 def test_gradients_are_exact(command, tmp_path):
     output = on_two_hosts(command.replace("train.py", f"{JOB} exact"), tmp_path)
     assert output.count("exact on process_group") == 4 and "could not connect" not in output
 
 
 @needs_two_hosts
+@pytest.mark.slow
 def test_doctor_needs_only_the_first_hosts_address(tmp_path):
     launcher = RANKS.partition(" sh -c")[0]
     output = on_two_hosts(f"{launcher} python -m flexreduce doctor", tmp_path)

@@ -33,6 +33,7 @@ def test_a_slow_link_is_told_from_a_slow_rank():
     assert on_two_hosts(JOB, "slow_link", rate="200mbit").count("diagnosed") == 4
 
 
+@pytest.mark.slow
 def test_a_cut_link_ends_in_an_error_that_names_a_rank_beyond_it():
     output = on_two_hosts(JOB, "cut")
     errors = dict(re.findall(r"RankLostError on (\d): (.*)", output))

@@ -42,7 +42,7 @@ def install(source, folder):
     return python
 
 
-@pytest.mark.parametrize("kind", ["wheel", slow("sdist"), "git"])
+@pytest.mark.parametrize("kind", ["wheel", slow("sdist"), slow("git")])
 def test_it_installs_beside_torch_and_trains(kind, sources, tmp_path):
     command = torchrun_command(install(sources[kind], tmp_path))
     script = ROOT / "examples/unchanged_ddp.py"

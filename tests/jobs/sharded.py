@@ -249,7 +249,6 @@ def make_group_again(rank, world):
 
 def train(seeds, rank, world):
     torch.set_default_dtype(torch.float64)
-    gc.freeze()  # Or each collection below would go through all of torch.
     for seed in seeds:
         os.environ["FLEXREDUCE_SHM"] = str(seed % 2)
         try:

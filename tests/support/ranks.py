@@ -1,6 +1,7 @@
 """Run a function in real ranks that share a group on loopback."""
 
 import faulthandler
+import gc
 import multiprocessing
 import os
 import tempfile
@@ -16,6 +17,7 @@ DIED = "died"
 
 
 def _rank_main(body, prepare, rank, world, store, backend, timeout, deadline, pipe):
+    gc.freeze()  # A collection would otherwise copy every page that the fork shares.
     faulthandler.enable(file=2)
     faulthandler.dump_traceback_later(deadline - 1, file=2)
     torch.set_num_threads(1)  # Remakes torch's pool now. Autograd's threads would race to do it.
