@@ -87,6 +87,20 @@ def late_plan(rank, world):
     Rig(rank, world, SIDE_STREAMS).check_steps(step_of, 6)
 
 
+def late_plan_after_no_sync(rank, world):
+    """Autograd adds to the gradients of one bucket on two streams, and its pack follows both."""
+
+    def step_of(model, raw, rank, step):
+        path = [0, *([1 + step % 2] if rank else []), 3, 4, 5]
+        with no_sync(model, raw):
+            model(path).backward()
+        if rank == 1 and model is not raw:
+            time.sleep(0.2)
+        model(path).backward()
+
+    Rig(rank, world, SIDE_STREAMS).check_steps(step_of, 6)
+
+
 def gathered_runs_and_broadcasts(rank, world):
     Rig(rank, world, SIDE_STREAMS, bucket_cap_mb=0.01).check_steps(scattered)
 
@@ -207,6 +221,7 @@ ALL = [
     side_streams,
     cast_weights,
     late_plan,
+    late_plan_after_no_sync,
     gathered_runs_and_broadcasts,
     embedding_rows,
     late_gradient_in_the_first_round,
