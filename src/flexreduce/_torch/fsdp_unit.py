@@ -231,9 +231,8 @@ class Unit(FSDPParamGroup):
         if not isinstance(self.mesh_info, FSDPMeshInfo) or self.mesh_info.shard_mesh_size == 1:
             return None
         if not self.is_gathered_copy_outdated:
-            self._shard_watch = (
-                None  # The gather could look like a write. The pass's end renews it.
-            )
+            # The gather could look like a write. The end of the pass renews the watch.
+            self._shard_watch = None
         streams = self.comm_ctx.get_all_gather_streams(False, TrainingState.FORWARD)
         with contextlib.ExitStack() as stack:
             for param in self.fsdp_params if not self.is_sharded else ():
