@@ -47,14 +47,14 @@ auto locked(Result (*step)(const std::shared_ptr<Wrapper>&, Arguments...)) {
 }
 
 std::shared_ptr<Wrapper> make_wrapper(NamedTensors parameters, std::vector<int> slotted,
-                                      GroupPtr group, c10::Device comm_device, int world_size,
-                                      int constructor_call, Options options,
+                                      GroupPtr group, ExpertSetup experts, c10::Device comm_device,
+                                      int world_size, int constructor_call, Options options,
                                       std::shared_ptr<Connection> connection,
                                       py::object callbacks) {
-  return Wrapper::make({std::move(parameters), std::move(slotted), std::move(group), comm_device,
-                        world_size, constructor_call, std::move(options)},
-                       std::move(connection),
-                       std::make_unique<PythonCallbacks>(std::move(callbacks)));
+  return Wrapper::make(
+      {std::move(parameters), std::move(slotted), std::move(group), std::move(experts), comm_device,
+       world_size, constructor_call, std::move(options)},
+      std::move(connection), std::make_unique<PythonCallbacks>(std::move(callbacks)));
 }
 
 auto as_tuple(const RoundStats& stats) {
@@ -88,7 +88,7 @@ auto signatures_of(Wrapper& wrapper) {
   Registry& registry = wrapper.reducer.registry();
   std::vector<std::string> signatures;
   for (int index = 0; index < registry.size(); ++index) {
-    signatures.push_back(registry.describe(registry[index].signature));
+    signatures.push_back(registry.describe(registry[index].tensor));
   }
   return signatures;
 }
@@ -200,6 +200,12 @@ void bind_wrapper(py::module_& module) {
   py::class_<Options>(module, "Options")
       .def(py::init<std::vector<int64_t>, std::optional<c10::ScalarType>, bool, bool, bool,
                     int64_t>());
+  py::class_<Expert>(module, "Expert").def(py::init<int, int, int64_t>());
+  py::class_<ExpertSetup>(module, "ExpertSetup")
+      .def(py::init(
+          [](std::map<int, Expert> by_index, int most_groups, std::vector<GroupPtr> groups) {
+            return ExpertSetup{{std::move(by_index), most_groups}, std::move(groups)};
+          }));
   py::enum_<Interconnect>(module, "Interconnect")
       .value("ONE_HOST", Interconnect::kOneHost)
       .value("PCIE", Interconnect::kPcie)

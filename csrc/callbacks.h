@@ -1,10 +1,10 @@
 #pragma once
 
-#include <ATen/core/Tensor.h>
-
 #include <optional>
 #include <string>
 #include <vector>
+
+#include "host/group.h"
 
 namespace flexreduce {
 
@@ -23,6 +23,8 @@ class Callbacks {
   virtual void broadcast_buffers(int source, bool is_in_backward, bool may_have_changed) = 0;
   // Waits for the futures that a buffer hook has returned.
   virtual void wait_for_futures() = 0;
+  // For each rank of a group, its rank in the wrapper's, or -1. It is empty if torch cannot say.
+  virtual std::vector<int> ranks_in_wrapper(const GroupPtr& group) = 0;
 
   // Returns a reason to give up, if there is one by now.
   virtual std::optional<std::string> still_waiting(int64_t round, double seconds, int peer) = 0;

@@ -19,21 +19,23 @@ Bits bits_of(const std::vector<int>& indices) {
 }  // namespace
 
 Reducer::Reducer(const NamedTensors& parameters, const std::vector<int>& slotted, GroupPtr group,
-                 c10::Device comm_device, Connection& connection, Options options,
-                 Callbacks& callbacks)
+                 const ExpertSetup& experts, c10::Device comm_device, Connection& connection,
+                 Options options, Callbacks& callbacks)
     : connection_(connection),
       options_(std::move(options)),
       callbacks_(callbacks),
-      registry_(parameters, options_.reduce_dtype),
-      group_(std::move(group), comm_device, connection),
+      registry_(parameters, experts.experts, options_.reduce_dtype),
+      group_(std::move(group), comm_device, connection, experts.groups),
       transport_(make_transport("process_group", group_)),
-      schedule_(registry_.specs(), bits_of(slotted), policy()),
-      buckets_(registry_, schedule_) {
+      schedule_(registry_.specs(), bits_of(slotted), policy(), experts.experts),
+      buckets_(registry_, schedule_),
+      usual_shared_collectives_(experts.experts.any() ? UINT32_MAX : 0) {
   connection.in_flight.add_group(group_.process_group());
   // With one rank there is no order to keep.
   if (group_.is_written_in_python() && group_.size() > 1) schedule_.note_python_group();
   for (int index = 0; index < registry_.size(); ++index) {
     if (registry_[index].tensor.requires_grad()) known_to_be_averaged_.set(index);
+    if (group_.is_alone_in(schedule_.specs()[index].partition)) unshared_experts_.set(index);
   }
 }
 
@@ -43,8 +45,8 @@ void Reducer::still_waiting(double seconds, int peer) {
   if (open_ && round()->state() != RoundState::kEnded) {
     connection_.check_no_failure_before(round()->collectives(), open_->exchanges_before);
   }
-  if (open_ && open_->collectives_before_failure && seconds >= kSecondsForBlockedPeers &&
-      *open_->collectives_before_failure < schedule_.clock().collectives_in_last_round()) {
+  if (open_ && open_->has_failed && seconds >= kSecondsForBlockedPeers &&
+      round()->time().shared_collectives() < usual_shared_collectives_) {
     throw Fault::collective_left_unmatched(connection_.ranks.my_name());
   }
   if (open_ && open_->model_collective) return;  // It has its own group's timeout.
@@ -189,7 +191,7 @@ void Reducer::before_accumulating(int id, bool has_user_hook) {
     if (has_user_hook && !is_capturing_) open_->mover.before_user_hook(parameter);
   }
   parameter.version_as_mean.reset();
-  if (!parameter.grad().defined()) parameter.is_fresh = true;
+  if (!parameter.whole_grad().defined()) parameter.is_fresh = true;
 }
 
 void Reducer::after_accumulating(int id, bool has_user_hook) {
@@ -255,8 +257,21 @@ void Reducer::before_collective() {
   connection_.latest_model_collective.emplace(round()->collectives(), open_->exchanges_before);
 }
 
-// Whether some rank may launch buckets before a send, a receive or a collective on a smaller group,
-// and its partner after it. The answer is the same on every rank.
+void Reducer::before_subgroup_collective(const Subgroup& subgroup) {
+  if (!schedule_.times_subgroups()) return before_other_communication();
+  communicate([&] { open_->round.before_subgroup_collective(subgroup); });
+}
+
+void Reducer::before_send_or_receive(const Subgroup& pair) {
+  if (!schedule_.times_subgroups()) return before_other_communication();
+  if (may_misorder_collectives() && !schedule_.launches_only_at_ticks()) {
+    connection_.in_flight.note_possible_misorder();
+  }
+  communicate([&] { open_->round.before_send_or_receive(pair); });
+}
+
+// Whether some rank may launch buckets before communication that has no shared time, and its
+// partner after it. The answer is the same on every rank.
 bool Reducer::may_misorder_collectives() const {
   return schedule_.reason_to_hold() == HoldReason::kNone && !schedule_.has_static_graph();
 }
@@ -273,7 +288,7 @@ void Reducer::wait_for_model_collective(c10d::Work& work) {
 }
 
 void Reducer::announce_failure() {
-  open_->collectives_before_failure = round()->collectives();
+  open_->has_failed = true;
   connection_.announce_failure(round()->collectives());
 }
 
@@ -284,9 +299,11 @@ CloseMessage Reducer::close_round(uint16_t flags, const std::optional<Fault>& fa
   try {
     communicate([&] {
       const bool was_launching = may_misorder_collectives();
+      const bool was_ready_for_sends = schedule_.launches_only_at_ticks();
       outcome = open_->round.close(flags, failure);
       // If the devices are deadlocked, that can be raised only while the round lasts.
-      if (was_launching && outcome.merged.has(CloseMessage::kOtherCommunication)) {
+      if (was_launching && (outcome.merged.has(CloseMessage::kOtherCommunication) ||
+                            (outcome.merged.has(CloseMessage::kSends) && !was_ready_for_sends))) {
         connection_.in_flight.note_possible_misorder();
         connection_.wait_for_collectives_in_flight();
       }
@@ -312,7 +329,9 @@ void Reducer::conclude_round(const Outcome& outcome) {
   measured.wait_seconds =
       seconds - std::max(open_->seconds_waited_before,
                          std::exchange(connection_.seconds_waited_at_last_close, seconds));
-  ledger_.add(outcome, schedule_.specs(), measured);
+  ledger_.add(outcome, schedule_.specs(), unshared_experts_, measured);
+  usual_shared_collectives_ =
+      std::max(round()->time().shared_collectives(), outcome.merged.collectives);
   if (std::exchange(is_capturing_, false)) buckets_.pin();
   end_round();
   closing_streams_ = Streams::of_caller(registry_.devices());

@@ -23,11 +23,18 @@ struct Options {
   int64_t unused_rounds = 0;  // When to warn of unused parameters.
 };
 
+// What the ranks have agreed on about their experts. See schedule/experts.h.
+struct ExpertSetup {
+  Experts experts;
+  std::vector<GroupPtr> groups;  // This rank's, by partition.
+};
+
 class Reducer final : private Connection::Client {
  public:
   // `slotted` are the positions of the parameters that are expected to get dense gradients.
   Reducer(const NamedTensors& parameters, const std::vector<int>& slotted, GroupPtr group,
-          c10::Device comm_device, Connection& connection, Options options, Callbacks& callbacks);
+          const ExpertSetup& experts, c10::Device comm_device, Connection& connection,
+          Options options, Callbacks& callbacks);
 
   // Runs a step that involves other ranks, as Connection::run does.
   void communicate(c10::function_ref<void()> step) { connection_.run(*this, step); }
@@ -72,6 +79,8 @@ class Reducer final : private Connection::Client {
   bool add_to_table(int id, const at::Tensor& gradient, TablePart part);
   void mark_ready(int id);
   void before_collective();
+  void before_subgroup_collective(const Subgroup& subgroup);
+  void before_send_or_receive(const Subgroup& pair);
   void before_other_communication();
   // Blocks until it has completed, and meanwhile notices lost and failed ranks.
   void wait_for_model_collective(c10d::Work& work);
@@ -108,7 +117,7 @@ class Reducer final : private Connection::Client {
     TensorMover mover;
     Round round;
     std::optional<CollectivesInFlight::Tracking> tracking;  // Empty during a CUDA graph's capture.
-    std::optional<uint32_t> collectives_before_failure;
+    bool has_failed = false;
     const c10d::Work* model_collective = nullptr;  // While this rank is waiting for it.
     const int64_t exchanges_before;
     const double seconds_waited_before;
@@ -139,6 +148,9 @@ class Reducer final : private Connection::Client {
   Schedule schedule_;
   BucketStorages buckets_;
   Ledger ledger_;
+  Bits unshared_experts_;  // No other rank holds these.
+  // How many collectives of the model's other ranks expect of this one, to judge by the last round.
+  uint32_t usual_shared_collectives_;
   std::optional<OpenRound> open_;
   std::optional<TensorMover> no_sync_mover_;
 

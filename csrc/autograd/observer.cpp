@@ -96,15 +96,17 @@ bool Observer::tracks(const at::Tensor& parameter) const {
 }
 
 std::unique_ptr<HookedNode> Observer::hook_accumulator(NodePtr node, int id) {
-  const void* before =
-      add_pre_hook(*node, as_hook([id](Observer& self, const variable_list& taken) {
-        // Only a task's first accumulation can open a round, so later ones skip the coordinator.
-        if (self.last_accumulating_task_ != current_task()) {
-          self.reached(nullptr);
-          self.last_accumulating_task_ = current_task();
-        }
-        if (!self.has_taken_all_parts(id, taken[0])) self.before_accumulating(id);
-      }));
+  const void* before = add_pre_hook(*node, as_hook([id](Observer& self, variable_list& taken) {
+    // Only a task's first accumulation can open a round, so later ones skip the coordinator.
+    if (self.last_accumulating_task_ != current_task()) {
+      self.reached(nullptr);
+      self.last_accumulating_task_ = current_task();
+    }
+    if (taken[0].unsafeGetTensorImpl()->is_python_dispatch()) {
+      taken[0] = self.adapt_subclass(id, taken[0]);
+    }
+    if (!self.has_taken_all_parts(id, taken[0])) self.before_accumulating(id);
+  }));
   const void* after = add_post_hook(
       *node, as_hook([id](Observer& self, const variable_list& taken, variable_list&) {
         if (self.has_taken_all_parts(id, taken[0])) return;

@@ -86,6 +86,8 @@ class Observer : public std::enable_shared_from_this<Observer> {
  protected:
   // A hook is running: on an output of this forward, or else on a parameter.
   virtual void reached(const Forward* output_of) = 0;
+  // Returns what autograd is to accumulate in place of a gradient that is a tensor subclass.
+  virtual at::Tensor adapt_subclass(int id, const at::Tensor& gradient) = 0;
   virtual void before_accumulating(int id) = 0;
   virtual void after_accumulating(int id) = 0;
   virtual bool can_add_narrow(int id, const at::Tensor& gradient) = 0;

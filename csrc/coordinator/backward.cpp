@@ -28,10 +28,11 @@ const std::shared_ptr<Backward>& backward_without_call() {
 void report_communication(Wrapper& wrapper, const Communication& communication) {
   if (communication.group->getSize() == 1 || wrapper.connection->ranks.size() == 1) return;
   const std::lock_guard lock(wrapper.connection->mutex);
-  if (wrapper.has_all_ranks_in(*communication.group) && !communication.is_point_to_point) {
+  if (communication.kind == Communication::kCollective &&
+      wrapper.has_all_ranks_in(*communication.group)) {
     wrapper.reducer.before_collective();
   } else {
-    wrapper.reducer.before_other_communication();
+    wrapper.communication_reporter.report(communication);
   }
 }
 
@@ -245,7 +246,7 @@ bool Backward::may_have_started_rounds() {
 void Backward::before_communication(const Communication& communication) {
   const std::lock_guard lock(mutex_);
   if (watch_current_task()) open_rounds_in_graph(nullptr, nullptr);
-  if (communication.group->getSize() > 1 && !communication.is_point_to_point) {
+  if (communication.group->getSize() > 1 && communication.kind == Communication::kCollective) {
     start_first_group(Urgency::kMustFinish);
   }
   if (running_tasks_ > 0) communications_.push_back(communication);

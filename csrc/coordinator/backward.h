@@ -14,12 +14,6 @@
 
 namespace flexreduce {
 
-// A call of a c10d operator that is the model's own.
-struct Communication {
-  GroupPtr group;
-  bool is_point_to_point;
-};
-
 // Its methods may be called from any of the backward's threads, without the GIL.
 class Backward : public std::enable_shared_from_this<Backward> {
  public:

@@ -16,9 +16,8 @@ class EarlierMeans {
   explicit EarlierMeans(Registry& registry) {
     for (int index = 0; index < registry.size(); ++index) {
       Parameter& parameter = registry[index];
-      const at::Tensor& gradient = parameter.grad();
-      if (gradient.defined() && parameter.version_as_mean == gradient._version()) {
-        copies_[index] = gradient.detach().clone();
+      if (parameter.is_grad_a_mean()) {
+        copies_[index] = parameter.grad().detach().clone();
       } else {
         others_.set(index);
       }
@@ -31,7 +30,8 @@ class EarlierMeans {
     const at::NoGradGuard no_grad;
     for (const auto& [index, copy] : copies_) {
       if (changed[index]) continue;
-      registry[index].version_as_mean = registry[index].grad().copy_(copy)._version();
+      registry[index].grad().copy_(copy);
+      registry[index].note_grad_is_mean();
     }
   }
 

@@ -48,7 +48,7 @@ void JoinBlock::note_shared_means() {
   for (const auto& other : wrappers_on(*wrapper_.connection)) {
     if (other.get() == &wrapper_) continue;
     for (Parameter& parameter : wrapper_.reducer.registry().all()) {
-      const at::Tensor& mean = parameter.grad();
+      const at::Tensor& mean = parameter.whole_grad();
       if (mean.defined() && other->tracks(parameter.tensor)) {
         shared_means_.emplace_back(mean.getIntrusivePtr(), mean._version());
       }
@@ -68,7 +68,7 @@ std::map<int, at::Tensor> JoinBlock::means_of_other_wrappers() const {
   std::map<int, at::Tensor> found;
   int id = 0;
   for (Parameter& parameter : wrapper_.reducer.registry().all()) {
-    const at::Tensor& gradient = parameter.grad();
+    const at::Tensor& gradient = parameter.whole_grad();
     if (gradient.defined() && means.count({gradient.unsafeGetTensorImpl(), gradient._version()})) {
       found[id] = gradient;
     }
@@ -83,7 +83,7 @@ void JoinBlock::scale_means_of_other_wrappers(double factor) {
     means_at_open_.erase(id);
   }
   for (const auto& [id, mean] : means_at_open_) {
-    const at::Tensor& gradient = wrapper_.reducer.registry().all()[id].grad();
+    const at::Tensor& gradient = wrapper_.reducer.registry().all()[id].whole_grad();
     if (gradient.defined()) gradient.add_(mean, factor - 1);
   }
 }
@@ -96,7 +96,7 @@ void JoinBlock::scale_what_came_before_backward(double factor) {
   int id = 0;
   for (Parameter& parameter : wrapper_.reducer.registry().all()) {
     const auto copy = copies_.find(id++);
-    const at::Tensor& gradient = parameter.grad();
+    const at::Tensor& gradient = parameter.whole_grad();
     if (!gradient.defined()) continue;
     if (copy == copies_.end()) {
       gradient.mul_(factor);

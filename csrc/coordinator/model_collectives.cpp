@@ -15,6 +15,16 @@ const c10::IValue* find_argument(const c10::OperatorHandle& op, const torch::jit
   return position ? &stack[stack.size() - op.schema().arguments().size() + *position] : nullptr;
 }
 
+Communication describe_call(const c10::OperatorHandle& op, const torch::jit::Stack& stack,
+                            const GroupPtr& group) {
+  const std::string& name = op.schema().name();
+  const bool sends = name == "c10d::send";
+  if (!sends && name.rfind("c10d::recv", 0) != 0) return {group, Communication::kCollective, {}};
+  const c10::IValue* const peer = find_argument(op, stack, sends ? "dst" : "src");
+  return {group, sends ? Communication::kSend : Communication::kReceive,
+          peer ? std::optional<int>(peer->toInt()) : std::nullopt};
+}
+
 // Lets each wrapper's group tell later who has not come this far.
 void advance_positions(const c10d::ProcessGroup& group) {
   std::set<Connection*> connections;
@@ -59,7 +69,7 @@ void around_collective(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
   const std::string& name = op.schema().name();
   const bool will_block = is_synchronous && !is_on_device && !keys.has(c10::DispatchKey::Meta);
   const bool is_in_backward = current_task() != kNoTask;
-  const bool is_point_to_point = name == "c10d::send" || name.rfind("c10d::recv", 0) == 0;
+  const Communication communication = describe_call(op, *stack, group);
   // A background thread, such as that of `async_save`, is neither of these.
   const bool is_part_of_step = is_in_backward || StepTimer::is_training_thread();
 
@@ -70,7 +80,8 @@ void around_collective(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
   const bool is_sharded_models_own = waiter != nullptr;
   // `wait` blocks until the work has completed, in a way that notices lost and failed ranks.
   const auto issue = [&](c10::function_ref<void(c10d::Work&)> wait) {
-    if (is_part_of_step && !is_point_to_point) advance_positions(*group);
+    if (is_part_of_step && communication.kind == Communication::kCollective)
+      advance_positions(*group);
     // NCCL puts a collective that is not asynchronous on the caller's stream, and needs no wait.
     std::optional<StepTimer::Blocked> blocked;
     if (is_part_of_step && is_synchronous) blocked.emplace();
@@ -93,7 +104,7 @@ void around_collective(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
   // alike.
   if (is_sharded_models_own && !backward->may_have_started_rounds()) return issue(no_wait);
   try {
-    backward->before_communication({group, is_point_to_point});
+    backward->before_communication(communication);
     // The caller would not notice that a peer's backward has raised.
     issue([&](c10d::Work& work) { backward->wait_for(work); });
   } catch (...) {

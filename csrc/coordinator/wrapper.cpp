@@ -17,8 +17,9 @@ Wrapper::Wrapper(Setup setup, std::shared_ptr<Connection> shared, std::unique_pt
       constructor_call(setup.constructor_call),
       connection(std::move(shared)),
       callbacks(std::move(own)),
-      reducer(setup.parameters, setup.slotted, std::move(setup.group), setup.comm_device,
-              *connection, std::move(setup.options), *callbacks),
+      reducer(setup.parameters, setup.slotted, std::move(setup.group), setup.experts,
+              setup.comm_device, *connection, std::move(setup.options), *callbacks),
+      communication_reporter(reducer, *callbacks),
       timer(setup.comm_device) {}
 
 std::shared_ptr<Wrapper> Wrapper::make(Setup setup, std::shared_ptr<Connection> connection,
@@ -207,9 +208,9 @@ void Wrapper::close_round(const std::optional<Fault>& failure) {
     reducer.communicate([&] { earlier_means.restore(reducer.registry(), connection->channel()); });
   }
   // The ranks must agree on this, since a collective launches buckets only in a started round.
-  may_start_in_inner_task_ = !merged.has(CloseMessage::kInnerRoundIsUnpredictable) &&
-                             merged.collectives == 0 &&
-                             !merged.has(CloseMessage::kOtherCommunication);
+  may_start_in_inner_task_ =
+      !merged.has(CloseMessage::kInnerRoundIsUnpredictable) && !merged.has(CloseMessage::kTicks) &&
+      !merged.has(CloseMessage::kSends) && !merged.has(CloseMessage::kOtherCommunication);
   unused.learn(merged);
   unused_ = unused;
   if (join) join->note_shared_means();
@@ -247,13 +248,21 @@ void Wrapper::reached(const Forward* output_of) {
   Backward::current()->on_hook(std::static_pointer_cast<Wrapper>(shared_from_this()), output_of);
 }
 
+// A collective in here is the model's own, and is counted. So the mutex is not held for it.
+at::Tensor Wrapper::adapt_subclass(int id, const at::Tensor& gradient) {
+  std::unique_lock lock(connection->mutex);
+  const at::Tensor parameter = reducer.registry().all()[id].tensor;
+  lock.unlock();
+  return placed_like(parameter, gradient);
+}
+
 void Wrapper::before_accumulating(int id) {
   const std::lock_guard lock(connection->mutex);  // Each device has its own autograd thread.
   Parameter& parameter = reducer.registry().all()[id];
   if (!reducer.round()) {
     local_accumulations_.push_back(id);
     if (join && unused_.contains(parameter.index)) {
-      join->copy_before_accumulating(id, parameter.grad());
+      join->copy_before_accumulating(id, parameter.whole_grad());
     }
   }
   reducer.before_accumulating(id, has_hook_after_accumulating(parameter.tensor));

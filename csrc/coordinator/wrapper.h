@@ -3,6 +3,7 @@
 
 #include "autograd/observer.h"
 #include "coordinator/buffer_state.h"
+#include "coordinator/communication.h"
 #include "coordinator/earlier_means.h"
 #include "coordinator/join_block.h"
 #include "coordinator/wrapper_list.h"
@@ -27,6 +28,7 @@ class Wrapper final : public Observer {
     NamedTensors parameters;
     std::vector<int> slotted;  // As for the Reducer.
     GroupPtr group;
+    ExpertSetup experts;
     c10::Device comm_device;
     int world_size;  // Of the default group.
     // Numbers the calls of FlexDDP's constructor on this group. A copy keeps its original's.
@@ -83,6 +85,7 @@ class Wrapper final : public Observer {
   const std::shared_ptr<Connection> connection;
   const std::unique_ptr<Callbacks> callbacks;
   Reducer reducer;
+  CommunicationReporter communication_reporter;
   StepTimer timer;
   BufferState buffers;
   std::optional<JoinBlock> join;
@@ -92,6 +95,7 @@ class Wrapper final : public Observer {
           std::unique_ptr<Callbacks> callbacks);
 
   void reached(const Forward* output_of) override;
+  at::Tensor adapt_subclass(int id, const at::Tensor& gradient) override;
   void before_accumulating(int id) override;
   void after_accumulating(int id) override;
   bool can_add_narrow(int id, const at::Tensor& gradient) override;

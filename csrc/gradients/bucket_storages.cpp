@@ -21,7 +21,7 @@ void BucketStorages::allocate_missing(Transport& transport) {
   if (std::all_of(pairs_.begin(), pairs_.end(), is_allocated)) return;
   for (Parameter& parameter : registry_.all()) {
     // Gradients will move over one bucket at a time, so that there are never two copies of all.
-    if (parameter.grad().defined() || parameter.has_changed()) return;
+    if (parameter.whole_grad().defined() || parameter.has_changed()) return;
   }
   for (size_t bucket = 0; bucket < pairs_.size(); ++bucket) {
     if (!pairs_[bucket].current) pairs_[bucket].current = allocate(bucket, transport);

@@ -29,13 +29,13 @@ bool dictates_strides(const at::Tensor& parameter) {
 }  // namespace
 
 Signature::Signature(const at::Tensor& parameter)
-    : device(parameter.device()),
-      dtype(gradient_dtype(parameter)),
-      real_count(parameter.numel()),
-      sizes(parameter.sizes()),
-      strides(dictates_strides(parameter) ? parameter.strides()
-                                          : at::IntArrayRef(c10::contiguous_strides(sizes))),
-      real_sizes(parameter.sizes().vec()) {
+    : device(parameter.device()), dtype(gradient_dtype(parameter)) {
+  const at::Tensor& shard = local_shard(parameter);
+  real_count = shard.numel();
+  real_sizes = shard.sizes().vec();
+  sizes = decltype(sizes)(shard.sizes());
+  strides = decltype(strides)(
+      dictates_strides(shard) ? shard.strides() : at::IntArrayRef(c10::contiguous_strides(sizes)));
   if (c10::isComplexType(dtype)) {
     real_sizes.push_back(2);
     real_count *= 2;
@@ -44,8 +44,9 @@ Signature::Signature(const at::Tensor& parameter)
 
 bool Signature::describes(const at::Tensor& parameter) const {
   if (parameter.device() != device || gradient_dtype(parameter) != dtype) return false;
-  return has_strides(parameter, *this) ||
-         (parameter.sizes() == at::IntArrayRef(sizes) && Signature(parameter).strides == strides);
+  const at::Tensor& shard = local_shard(parameter);
+  return has_strides(shard, *this) ||
+         (shard.sizes() == at::IntArrayRef(sizes) && Signature(parameter).strides == strides);
 }
 
 bool Signature::is_plain(const at::Tensor& gradient) const {
@@ -54,8 +55,8 @@ bool Signature::is_plain(const at::Tensor& gradient) const {
 
 bool Signature::is_plain_but_for_dtype(const at::Tensor& gradient) const {
   return gradient.layout() == at::kStrided && gradient.device() == device && !gradient.is_conj() &&
-         !gradient.is_neg() && !gradient._is_zerotensor() &&
-         !gradient.unsafeGetTensorImpl()->is_python_dispatch() && has_strides(gradient, *this);
+         !gradient.is_neg() && !gradient._is_zerotensor() && !is_subclass(gradient) &&
+         has_strides(gradient, *this);
 }
 
 at::Tensor Signature::plain(const at::Tensor& gradient) const {

@@ -6,9 +6,12 @@
 #include <string>
 #include <vector>
 
+#include "gradients/dtensor.h"
+
 namespace flexreduce {
 
-// The form of a parameter's gradient, on which the ranks must agree.
+// The form of a parameter's gradient, on which the ranks must agree. For a DTensor it is the
+// form of the local shard.
 struct Signature {
   explicit Signature(const at::Tensor& parameter);
 
@@ -33,7 +36,7 @@ struct Signature {
 
 // A `__torch_dispatch__` subclass has no memory that can be read or replaced.
 inline bool has_own_memory(const at::Tensor& tensor) {
-  return tensor.has_storage() && !tensor.unsafeGetTensorImpl()->is_python_dispatch();
+  return tensor.has_storage() && !is_subclass(tensor);
 }
 
 struct Parameter {
@@ -46,7 +49,18 @@ struct Parameter {
   Parameter(std::string name, const at::Tensor& tensor)
       : tensor(tensor), signature(tensor), name(std::move(name)) {}
 
-  at::Tensor& grad() { return tensor.mutable_grad(); }
+  // For a DTensor, these two see the local shard of `.grad`.
+  const at::Tensor& grad() const { return local_gradient(tensor); }
+  void set_grad(const at::Tensor& shard) {
+    if (!shard.is_same(grad())) whole_grad() = gradient_with_shard(tensor, shard);
+  }
+  // `.grad` itself. A change to a DTensor shows in its own version, and not in that of its shard.
+  at::Tensor& whole_grad() { return tensor.mutable_grad(); }
+  void note_grad_is_mean() { version_as_mean = whole_grad()._version(); }
+  // Whether nothing has changed `.grad` since a round gave it its value.
+  bool is_grad_a_mean() {
+    return whole_grad().defined() && version_as_mean == whole_grad()._version();
+  }
   bool has_changed() const { return presence != kFreed && !signature.describes(tensor); }
   // After a backward with no round. From here on, any tensor that shares `.grad`'s memory is the
   // user's own alias of it.

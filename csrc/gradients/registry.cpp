@@ -23,10 +23,14 @@ size_t layer_of(std::string_view name) {
 
 }  // namespace
 
-Registry::Registry(const NamedTensors& parameters, std::optional<c10::ScalarType> reduce_dtype)
-    : reduce_dtype_(reduce_dtype) {
-  update(parameters);
-  for (Parameter& parameter : all_) give_index(parameter);
+Registry::Registry(const NamedTensors& parameters, Experts experts,
+                   std::optional<c10::ScalarType> reduce_dtype)
+    : reduce_dtype_(reduce_dtype), experts_(std::move(experts)) {
+  for (const auto& [name, tensor] : parameters) {
+    Parameter& parameter = (name.empty() ? absent_experts_ : all_).emplace_back(name, tensor);
+    if (!name.empty()) by_name_[name] = &parameter;
+    give_index(parameter);
+  }
 }
 
 void Registry::give_index(Parameter& parameter) {
@@ -75,7 +79,7 @@ void Registry::update(const NamedTensors& parameters) {
 
 void Registry::clear_gradients_of_freed() {
   for (int id : removed_ids_) {
-    if (all_[id].presence == Parameter::kFreed) all_[id].grad().reset();
+    if (all_[id].presence == Parameter::kFreed) all_[id].whole_grad().reset();
   }
 }
 
@@ -90,11 +94,11 @@ void Registry::check_signatures() {
 void Registry::copy_overlapping_gradients() {
   std::unordered_set<const void*> addresses;
   for (Parameter& parameter : all_) {
-    at::Tensor& gradient = parameter.grad();
+    const at::Tensor& gradient = parameter.grad();
     if (!gradient.defined() || !has_own_memory(gradient) || gradient.numel() == 0) continue;
     if (at::has_internal_overlap(gradient) == at::MemOverlap::Yes ||
         !addresses.insert(gradient.const_data_ptr()).second) {
-      gradient = gradient.clone();
+      parameter.set_grad(gradient.clone());
     }
   }
 }
@@ -103,11 +107,19 @@ bool Registry::has_new_parameters() const {
   return std::any_of(all_.begin(), all_.end(), is_new_or_changed);
 }
 
+const Parameter* Registry::changed_expert() const {
+  const auto is_it = [this](const Parameter& parameter) {
+    return is_new_or_changed(parameter) && experts_.find(parameter.index);
+  };
+  const auto found = experts_.any() ? std::find_if(all_.begin(), all_.end(), is_it) : all_.end();
+  return found == all_.end() ? nullptr : &*found;
+}
+
 void Registry::agree_on_new_parameters(Channel& channel) {
   Bytes mine;
   for (const Parameter& parameter : all_) {
     if (!is_new_or_changed(parameter)) continue;
-    mine += parameter.name + '\t' + describe(Signature(parameter.tensor)) + '\n';
+    mine += parameter.name + '\t' + describe(parameter.tensor) + '\n';
   }
   std::vector<Parameter*> agreed;
   std::optional<Bytes> error;
@@ -115,8 +127,7 @@ void Registry::agree_on_new_parameters(Channel& channel) {
     const std::string name = line.substr(0, line.rfind('\t'));
     const std::string theirs = line.substr(name.size() + 1);
     const auto found = by_name_.find(name);
-    const std::string ours =
-        found == by_name_.end() ? "missing" : describe(Signature(found->second->tensor));
+    const std::string ours = found == by_name_.end() ? "missing" : describe(found->second->tensor);
     if (ours != theirs) {
       error = c10::str("parameter '", name, "' is ", ours, " on ", channel.ranks.my_name(), " but ",
                        theirs,
@@ -146,25 +157,29 @@ std::vector<GradientSpec> Registry::specs() {
   std::vector<GradientSpec> specs;
   for (const Parameter* parameter : indexed_) {
     const Signature& signature = parameter->signature;
+    const Expert* const expert = experts_.find(parameter->index);
     const bool is_table = signature.sizes.size() == 2 && signature.strides[1] == 1 &&
-                          signature.strides[0] == signature.sizes[1] &&
+                          signature.strides[0] == signature.sizes[1] && !expert &&
                           !c10::isComplexType(signature.dtype) && has_own_memory(parameter->tensor);
-    specs.push_back({place_of(signature.device) << 8 | static_cast<int>(signature.dtype),
-                     signature.real_count,
-                     static_cast<int>(c10::elementSize(wire_dtype(signature))),
-                     is_table ? signature.sizes[0] : 0, layer_of(parameter->name)});
+    const int partition = expert ? expert->partition : 0;
+    specs.push_back(
+        {partition << 16 | place_of(signature.device) << 8 | static_cast<int>(signature.dtype),
+         signature.real_count, static_cast<int>(c10::elementSize(wire_dtype(signature))),
+         is_table ? signature.sizes[0] : 0, layer_of(parameter->name), partition,
+         expert ? expert->most_elements : 0});
   }
   return specs;
 }
 
-std::string Registry::describe(const Signature& signature) {
+std::string Registry::describe(const at::Tensor& parameter) {
+  const Signature signature(parameter);
   std::string text =
       c10::str(c10::getDtypeNames(signature.dtype).first, " ", at::IntArrayRef(signature.sizes));
   if (at::IntArrayRef(signature.strides) !=
       at::IntArrayRef(c10::contiguous_strides(signature.sizes))) {
     text += c10::str(" with strides ", at::IntArrayRef(signature.strides));
   }
-  text += c10::str(" on ", signature.device.type());
+  text += c10::str(describe_shard(parameter), " on ", signature.device.type());
   const int place = place_of(signature.device);
   return place == 0 ? text : c10::str(text, " (the rank's device number ", place + 1, ")");
 }

@@ -9,6 +9,7 @@
 
 #include "gradients/parameter.h"
 #include "schedule/channel.h"
+#include "schedule/experts.h"
 #include "schedule/layout.h"
 
 namespace flexreduce {
@@ -17,8 +18,10 @@ using NamedTensors = std::vector<std::pair<std::string, at::Tensor>>;
 
 class Registry {
  public:
-  // The first parameters are indexed by position.
-  Registry(const NamedTensors& parameters, std::optional<c10::ScalarType> reduce_dtype);
+  // The first parameters are indexed by position. One with no name only fills the index of an
+  // expert that this rank lacks, and has no id.
+  Registry(const NamedTensors& parameters, Experts experts,
+           std::optional<c10::ScalarType> reduce_dtype);
 
   // Matches by object, then by name. One that is missing stays, since it may still be in a graph.
   void update(const NamedTensors& parameters);
@@ -31,6 +34,8 @@ class Registry {
   void copy_overlapping_gradients();
 
   bool has_new_parameters() const;
+  // Null unless an expert is new. The ranks agree on those only once, when the module is wrapped.
+  const Parameter* changed_expert() const;
   // Every rank must have every rank's new parameters, in the same form, or all of them throw.
   void agree_on_new_parameters(Channel& channel);
 
@@ -44,16 +49,19 @@ class Registry {
   c10::ScalarType wire_dtype(const Signature& signature) const {
     return reduce_dtype_.value_or(signature.real_dtype());
   }
+  const Experts& experts() const { return experts_; }
   std::vector<GradientSpec> specs();
   // The same text on ranks that differ only in which cards they use.
-  std::string describe(const Signature& signature);
+  std::string describe(const at::Tensor& parameter);
 
  private:
   void give_index(Parameter& parameter);
   int place_of(c10::Device device);
 
   const std::optional<c10::ScalarType> reduce_dtype_;
+  const Experts experts_;
   std::deque<Parameter> all_;
+  std::deque<Parameter> absent_experts_;
   std::vector<Parameter*> indexed_;
   std::unordered_map<std::string, Parameter*> by_name_;
   std::vector<int> removed_ids_;

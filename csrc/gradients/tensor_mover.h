@@ -82,10 +82,12 @@ class TensorMover final : public GradientMover {
       return tensor.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl();
     }
     bool has_changed() const {
-      return (sent_version && sent._version() != *sent_version) || storage_of(sent) != sent_storage;
+      return (sent_version && whole_sent._version() != *sent_version) ||
+             storage_of(sent) != sent_storage;
     }
 
-    at::Tensor sent;  // The `.grad` that was launched, or packed for its launch.
+    at::Tensor sent;        // The `.grad` that was launched, or packed for its launch.
+    at::Tensor whole_sent;  // The DTensor of which that is the shard, or else the same tensor.
     std::shared_ptr<BucketStorage> packed_in;  // Between such a pack and the launch.
     // Unknown for a part of the user's flat buffer, since all its parts share one version counter.
     std::optional<int64_t> sent_version;

@@ -23,8 +23,9 @@ bool TensorMover::can_add_narrow(Parameter& parameter, const at::Tensor& gradien
 }
 
 void TensorMover::add_to_grad(Parameter& parameter, const at::Tensor& gradient) {
-  at::Tensor& grad = parameter.grad();
-  grad = grad.defined() ? grad.add_(gradient) : parameter.signature.empty().copy_(gradient);
+  const at::Tensor& grad = parameter.grad();
+  parameter.set_grad(grad.defined() ? grad.add_(gradient)
+                                    : parameter.signature.empty().copy_(gradient));
 }
 
 bool TensorMover::can_begin_in_slot(Parameter& parameter) const {
@@ -56,7 +57,7 @@ BucketStorage& TensorMover::cast_into_slot(Parameter& parameter, const at::Tenso
       prepare(slot.bucket, {{parameter.index, {}, /*needs_packing=*/false}}).buffer;
   const Span span{gradient.const_data_ptr(), buffer.address(slot), slot.count};
   pack(gradient.device(), gradient.scalar_type(), parameter.signature.dtype, scale, span);
-  parameter.grad() = buffer.lease(slot, parameter.signature);
+  parameter.set_grad(buffer.lease(slot, parameter.signature));
   return buffer;
 }
 

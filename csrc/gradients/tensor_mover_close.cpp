@@ -99,6 +99,10 @@ std::optional<std::string> TensorMover::fill_close_message(CloseMessage& message
       message.only_rows.set(index);
       continue;
     }
+    if (gradient.is_sparse() && schedule_.experts().find(index)) {
+      refuse(parameter,
+             " is sparse, which an expert's may not be. Build that layer with sparse=False");
+    }
     (gradient.is_sparse() ? message.sparse : message.leftover).set(index);
     if (!abilities.allows_repair && !gradient.is_sparse() && layout().slotted()[index]) {
       refuse(parameter,
@@ -106,6 +110,12 @@ std::optional<std::string> TensorMover::fill_close_message(CloseMessage& message
              "step. Run the inner backward that makes it from a torch.autograd.Function, or "
              "remove the hook");
     }
+  }
+  if (const Parameter* const expert = registry_.changed_expert()) {
+    error = c10::str("the expert '", expert->name, "' was resized, cast or moved on ",
+                     connection_.ranks.my_name(),
+                     " after wrapping, so its gradient was not "
+                     "averaged. Make that change before wrapping, or wrap the model again");
   }
   for (const auto& entry : lookups_) message.looked_up.set(entry.first);
   if (abilities.averages_beyond_group) add_slots_of_other_replicas(message.sent);
@@ -163,16 +173,16 @@ void TensorMover::publish_bucket(int bucket, const Bits& sent) {
     Entry& entry = entries_[index];
     const Slot& slot = layout().slot(index);
     if (entry.lives_in_slot) {
-      if (entry.is_aside) parameter.grad() = entry.sent;
+      if (entry.is_aside) parameter.whole_grad() = entry.whole_sent;
     } else if (!entry.sent.defined() && can_live_in_slot(parameter, {})) {
-      parameter.grad() = buffer.lease(slot, parameter.signature);
+      parameter.set_grad(buffer.lease(slot, parameter.signature));
     } else {
-      parameter.grad() =
-          delivery.add(parameter.signature, entry.sent, entry.is_sent_fresh, slot.offset);
+      parameter.set_grad(
+          delivery.add(parameter.signature, entry.sent, entry.is_sent_fresh, slot.offset));
     }
     if (!entry.rest.defined()) {  // Otherwise the repair has yet to finish this gradient.
       parameter.is_fresh = false;
-      parameter.version_as_mean = parameter.grad()._version();
+      parameter.note_grad_is_mean();
     }
     entry.is_published = true;
   }
@@ -211,7 +221,7 @@ void TensorMover::repair(const Bits& dense, const Bits& sparse, int divisor) {
                                        c10::TensorOptions(signature.dtype).device(signature.device),
                                        connection_.channel(), group_);
     sparse_bytes_ += mean._values().nbytes() + mean._indices().nbytes();
-    if (!has_joined_) parameter.grad() = mean;
+    if (!has_joined_) parameter.set_grad(mean);
   });
 }
 
@@ -236,7 +246,7 @@ void TensorMover::repair_dense(const std::vector<int>& indices, double scale) {
   }
   pack(first.device, first.real_dtype(), flat.scalar_type(), scale, spans);
   sources.clear();
-  if (count > 0) group_.start_sum(flat);
+  if (count > 0) group_.start_sum(flat, schedule_.specs()[indices.front()].partition);
   group_.finish_started();
   if (has_joined_) return;
 
@@ -256,11 +266,11 @@ void TensorMover::repair_dense(const std::vector<int>& indices, double scale) {
     // The mean is linear: the mean of the first parts plus the mean of the late parts.
     // The sum goes into the tensor that was `.grad` first, which the user may hold.
     if (!entry.is_published) {
-      parameter.grad() = means[at];
+      parameter.set_grad(means[at]);
     } else if (entry.sent.defined()) {
-      parameter.grad() = add_parts(parameter.grad(), means[at]);
+      parameter.set_grad(add_parts(parameter.grad(), means[at]));
     } else {
-      parameter.grad() = add_parts(means[at], parameter.grad());
+      parameter.set_grad(add_parts(means[at], parameter.grad()));
     }
     parameter.is_fresh = false;
     entry.rest.reset();
@@ -275,12 +285,12 @@ void TensorMover::keep_leftovers() {
     // A rank whose backward raised publishes nothing, and the user may hold the first `.grad`.
     if (entry.is_aside && !entry.is_published && !entry.is_sent_fresh && parameter.is_agreed) {
       const at::Tensor late = parameter.grad();
-      parameter.grad() = late.defined() ? add_parts(entry.sent, late) : entry.sent;
+      parameter.set_grad(late.defined() ? add_parts(entry.sent, late) : entry.sent);
       parameter.is_fresh = false;
     }
     if (!entry.is_published || !entry.rest.defined() || !parameter.grad().defined()) continue;
     if (!entry.sent.defined() && !parameter.is_fresh) {
-      parameter.grad() = entry.rest.add_(parameter.grad());
+      parameter.set_grad(entry.rest.add_(parameter.grad()));
     } else {
       parameter.grad().add_(entry.rest);
     }
@@ -292,7 +302,7 @@ void TensorMover::keep_leftovers() {
 void TensorMover::drop_sent() {
   for (size_t index = 0; index < entries_.size(); ++index) {
     const Entry& entry = entries_[index];
-    if (entry.sent.defined() && !entry.is_published) registry_[index].grad().reset();
+    if (entry.sent.defined() && !entry.is_published) registry_[index].whole_grad().reset();
   }
 }
 

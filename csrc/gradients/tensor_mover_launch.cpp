@@ -41,10 +41,8 @@ TensorMover::TensorMover(Context context, RoundKind kind, std::vector<c10::Strea
 void TensorMover::leave_out_means() {
   for (int index = 0; index < registry_.size(); ++index) {
     Parameter& parameter = registry_[index];
-    const at::Tensor& gradient = parameter.grad();
     // A tensor that the user has assigned since may have the same version, but is in no bucket.
-    if (gradient.defined() && BucketStorage::lender_of(gradient) &&
-        parameter.version_as_mean == gradient._version()) {
+    if (parameter.is_grad_a_mean() && BucketStorage::lender_of(parameter.grad())) {
       left_out_means_.set(index);
     }
   }
@@ -64,7 +62,7 @@ void TensorMover::before_accumulating(Parameter& parameter) {
 void TensorMover::prepare_grad_for_addition(Parameter& parameter) {
   Entry& entry = entries_[parameter.index];
   if (entry.sent.defined() && !entry.is_aside && parameter.grad().is_same(entry.sent)) {
-    parameter.grad().reset();
+    parameter.whole_grad().reset();
     entry.is_aside = true;
   } else if (has_written_gradients_ && parameter.grad().defined()) {
     // Autograd is about to add to a slot that another stream may still be filling.
@@ -168,7 +166,7 @@ void TensorMover::move_into_slot(BucketStorage& buffer, const Write& write) {
   if (!gradient.requires_grad() && parameter.signature.is_plain(gradient)) {
     buffer.move_in(slot, gradient);
   } else {
-    parameter.grad() = buffer.lease(slot, parameter.signature);
+    parameter.set_grad(buffer.lease(slot, parameter.signature));
   }
 }
 
@@ -281,11 +279,12 @@ void TensorMover::note_sent(BucketStorage& buffer, int index) {
   Parameter& parameter = registry_[index];
   Entry& entry = entries_[index];
   entry.sent = parameter.grad();
+  entry.whole_sent = parameter.whole_grad();
   entry.lives_in_slot = buffer.holds(layout().slot(index), entry.sent);
   entry.is_sent_fresh = parameter.is_fresh;
   entry.sent_storage = Entry::storage_of(entry.sent);
   if (entry.lives_in_slot || !is_part_of_flat_buffer(parameter, entry.sent)) {
-    entry.sent_version = entry.sent._version();
+    entry.sent_version = entry.whole_sent._version();
   }
 }
 

@@ -41,7 +41,7 @@ void TensorMover::add_to_table(Parameter& table, const at::Tensor& gradient, Tab
     add_narrow(table, gradient, divisor);
   } else {
     const bool can_keep = table.signature.is_plain(gradient) && is_unshared(gradient);
-    table.grad() = can_keep ? gradient.detach() : table.signature.empty().copy_(gradient);
+    table.set_grad(can_keep ? gradient.detach() : table.signature.empty().copy_(gradient));
     table.is_fresh = true;
   }
   if (stays_in_rows) lookups->second.note_sum(table.grad());
@@ -103,21 +103,21 @@ void TensorMover::sum_rows_of_one_kind(const Rows& rows, double scale) {
     const at::Tensor means = parts[at].view({indices[at].numel(), table.signature.sizes[1]});
     table.grad().index_add_(0, indices[at++], means.to(first.dtype));
     table.is_fresh = false;
-    table.version_as_mean = table.grad()._version();
+    table.note_grad_is_mean();
   }
 }
 
 // The slot is allocated in any case, so using it lets the lookups' gradient be freed.
 void TensorMover::publish_zeros(Parameter& table) {
-  table.grad().reset();
+  table.whole_grad().reset();
   if (!can_live_in_slot(table, {})) {
-    table.grad() = table.signature.empty().zero_();
+    table.set_grad(table.signature.empty().zero_());
     return;
   }
   const Slot& slot = layout().slot(table.index);
   BucketStorage& buffer = prepare(slot.bucket, {{table.index, {}}}).buffer;
   protect_written_buckets();
-  table.grad() = buffer.lease(slot, table.signature).zero_();
+  table.set_grad(buffer.lease(slot, table.signature).zero_());
 }
 
 }  // namespace flexreduce

@@ -18,7 +18,7 @@ class UpdateWatch {
   // copied too, though only on the parameter's 1st, 2nd, 4th, 8th... accumulation under a hook.
   void before_user_hook(Parameter& parameter) {
     const int64_t count = ++parameter.accumulations_under_hook;
-    if ((count & (count - 1)) == 0) values_ = parameter.tensor.detach().clone();
+    if ((count & (count - 1)) == 0) values_ = local_shard(parameter.tensor).detach().clone();
   }
 
   void after_accumulating(Parameter& parameter) {
@@ -26,8 +26,9 @@ class UpdateWatch {
     const at::Tensor before = std::move(values_);
     // Comparing waits for an accelerator, so there a hook must have cleared the gradient as well.
     if (!before.defined() || (!before.is_cpu() && parameter.grad().defined())) return;
-    has_seen_update_ = has_seen_update_ || before.sizes() != parameter.tensor.sizes() ||
-                       !at::allclose(before, parameter.tensor.detach(), 0, 0, /*equal_nan=*/true);
+    const at::Tensor after = local_shard(parameter.tensor).detach();
+    has_seen_update_ = has_seen_update_ || before.sizes() != after.sizes() ||
+                       !at::allclose(before, after, 0, 0, /*equal_nan=*/true);
   }
 
   bool was_updated_by_own_hook() const { return has_seen_update_; }

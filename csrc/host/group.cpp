@@ -11,9 +11,16 @@ bool is_gloo(c10d::ProcessGroup& group, c10::DeviceType type) {
   return group.getBackend(type)->getBackendName() == "gloo";
 }
 
-Group::Group(GroupPtr group, c10::Device comm_device, WaitMonitor& monitor)
+Group::Group(GroupPtr group, c10::Device comm_device, WaitMonitor& monitor,
+             const std::vector<GroupPtr>& of_experts)
     : group_(std::move(group)), comm_device_(comm_device), monitor_(monitor) {
   for (c10::Device device : group_->getDeviceTypes()) device_types_.push_back(device.type());
+  for (const GroupPtr& each : of_experts) of_experts_.emplace_back(each, comm_device, monitor);
+}
+
+bool Group::sums_experts_on(const c10d::ProcessGroup& other) const {
+  return std::any_of(of_experts_.begin(), of_experts_.end(),
+                     [&](const Group& each) { return each.is(&other); });
 }
 
 at::Tensor Group::on_served_device(const at::Tensor& tensor) const {
@@ -24,7 +31,9 @@ at::Tensor Group::on_served_device(const at::Tensor& tensor) const {
   return has_backend && !is_on_another_card ? tensor : tensor.to(comm_device_);
 }
 
-void Group::start_sum(const at::Tensor& tensor) {
+void Group::start_sum(const at::Tensor& tensor, int partition) {
+  if (is_alone_in(partition)) return;
+  if (partition > 0) return of_experts_[partition - 1].start_sum(tensor);
   std::vector<at::Tensor> carried{on_served_device(tensor)};
   // Both of torch's NCCL backends make their own stream wait for the current one before they start,
   // and hold the tensor until `wait`.
@@ -52,6 +61,7 @@ void Group::finish_started() {
     if (!carried.is_same(tensor)) tensor.copy_(carried);
   }
   started_.clear();
+  for (Group& each : of_experts_) each.finish_started();
 }
 
 at::Tensor Group::gather(const at::Tensor& mine) {

@@ -24,19 +24,25 @@ class Group {
  public:
   // Tensors on a device that the group does not serve travel through `comm_device`, which is the
   // device of the module's first parameter.
-  Group(GroupPtr group, c10::Device comm_device, WaitMonitor& monitor);
+  // `of_experts` has this rank's group in each partition (see schedule/experts.h).
+  Group(GroupPtr group, c10::Device comm_device, WaitMonitor& monitor,
+        const std::vector<GroupPtr>& of_experts = {});
 
   const GroupPtr& process_group() const { return group_; }
   int rank() const { return group_->getRank(); }
   int size() const { return group_->getSize(); }
   c10::Device comm_device() const { return comm_device_; }
   bool is(const c10d::ProcessGroup* other) const { return group_.get() == other; }
+  bool sums_experts_on(const c10d::ProcessGroup& other) const;
+  bool is_alone_in(int partition) const {
+    return partition > 0 && of_experts_[partition - 1].size() == 1;
+  }
   bool uses_gloo_for(c10::DeviceType type) const;
   // Such a group lists no devices, and its collectives bypass torch's dispatcher.
   bool is_written_in_python() const { return device_types_.empty(); }
 
   // These start a collective in place, ordered after the work on the tensor's current stream.
-  void start_sum(const at::Tensor& tensor);
+  void start_sum(const at::Tensor& tensor, int partition = 0);
   void start_broadcast(const at::Tensor& tensor, int root);
   // Orders the current streams after every one that was started. Gloo also blocks the host.
   void finish_started();
@@ -63,6 +69,7 @@ class Group {
   std::vector<c10::DeviceType> device_types_;
   WaitMonitor& monitor_;
   std::vector<Started> started_;
+  std::vector<Group> of_experts_;
 };
 
 }  // namespace flexreduce

@@ -26,6 +26,9 @@ class PythonCallbacks final : public Callbacks {
     call<void>("broadcast_buffers", source, is_in_backward, may_have_changed);
   }
   void wait_for_futures() override { call<void>("wait_for_futures"); }
+  std::vector<int> ranks_in_wrapper(const GroupPtr& group) override {
+    return call<std::vector<int>>("ranks_in_wrapper", group);
+  }
 
   std::optional<std::string> still_waiting(int64_t round, double seconds, int peer) override {
     return call<std::optional<std::string>>("still_waiting", round, seconds, peer);

@@ -20,13 +20,13 @@ Bytes MaximaAndBits::encode() const {
 }
 
 MaximaAndBits MaximaAndBits::decode(const Bytes& message) {
-  constexpr size_t kWord = sizeof(uint32_t);
+  constexpr size_t kHeader = sizeof(uint32_t);
   const std::string_view all = message;
-  const size_t length = kWord * from_bytes<uint32_t>(all.substr(0, kWord)).at(0);
-  return {from_bytes<uint32_t>(all.substr(kWord, length)), Bits(all.substr(kWord + length))};
+  const size_t length = sizeof(uint64_t) * from_bytes<uint32_t>(all.substr(0, kHeader)).at(0);
+  return {from_bytes<uint64_t>(all.substr(kHeader, length)), Bits(all.substr(kHeader + length))};
 }
 
-void merge_maxima(std::vector<uint32_t>& mine, const std::vector<uint32_t>& theirs) {
+void merge_maxima(std::vector<uint64_t>& mine, const std::vector<uint64_t>& theirs) {
   if (mine.size() < theirs.size()) mine.resize(theirs.size());
   for (size_t at = 0; at < theirs.size(); ++at) mine[at] = std::max(mine[at], theirs[at]);
 }
@@ -73,7 +73,7 @@ std::optional<Fault> Channel::fault_of_lowest_rank(const std::optional<Fault>& m
 
 uint32_t Channel::greatest(uint32_t mine) {
   const Bytes merged = exchange(Topic::kGreatest, MaximaAndBits{{mine}, {}}.encode());
-  return MaximaAndBits::decode(merged).maxima[0];
+  return static_cast<uint32_t>(MaximaAndBits::decode(merged).maxima[0]);
 }
 
 void Channel::check_topic(Topic mine, char theirs, int peer) const {

@@ -29,12 +29,12 @@ struct MaximaAndBits {
   Bytes encode() const;
   static MaximaAndBits decode(const Bytes& message);
 
-  std::vector<uint32_t> maxima;
+  std::vector<uint64_t> maxima;
   Bits bits;
 };
 
 void merge(Topic topic, Bytes& mine, const Bytes& theirs);
-void merge_maxima(std::vector<uint32_t>& mine, const std::vector<uint32_t>& theirs);
+void merge_maxima(std::vector<uint64_t>& mine, const std::vector<uint64_t>& theirs);
 std::vector<std::string> split_lines(const Bytes& text);
 
 // The ranks of a group. Messages name them by their global rank, which is the one that users know.

@@ -36,8 +36,9 @@ constexpr const char* describe(HoldReason reason) {
       return "the first round learns whether the model has collectives of its own (do nothing: "
              "this ends with that round)";
     case HoldReason::kOtherCommunication:
-      return "backward has other collectives or sends that not all ranks take part in (pass "
-             "static_graph=True to overlap them, if all ranks run the same graph)";
+      return "backward has other collectives or sends, whose order among the buckets the ranks "
+             "cannot agree on (pass static_graph=True to overlap them, if all ranks run the same "
+             "graph)";
     case HoldReason::kCommHook:
       return "other collectives run during backward, and there is a comm hook (replace the hook by "
              "reduce_dtype, or pass static_graph=True if all ranks run the same graph)";

@@ -18,6 +18,7 @@ struct Holders {
 
   Bits held;                  // By any rank.
   std::map<int, int> single;  // From each parameter that has exactly one holder, to that rank.
+  Bytes experts = {};         // Those in `held`, as `Experts` encodes them.
 };
 
 }  // namespace flexreduce

@@ -14,14 +14,14 @@ void Layout::append(const std::vector<int>& order, const std::vector<GradientSpe
   };
   size_t tail = order.size();
   for (int64_t bytes = 0; sizes.last > 0 && tail > 0 && bytes < sizes.last;) {
-    bytes += specs[order[tail - 1]].bytes();
+    bytes += specs[order[tail - 1]].most_bytes();
     if (bytes <= sizes.last || tail == order.size()) --tail;
   }
 
   // The last gradient is left out. It is often an embedding table's, which takes no time to
   // compute.
   int64_t remainder = 0;
-  for (size_t at = 0; at + 1 < order.size(); ++at) remainder += specs[order[at]].bytes();
+  for (size_t at = 0; at + 1 < order.size(); ++at) remainder += specs[order[at]].most_bytes();
   const auto capacity_at = [&](size_t position) {
     const int64_t capacity = sizes.capacities[std::min(position, sizes.capacities.size() - 1)];
     if (sizes.most_share_of_remainder == 1) return capacity;
@@ -38,7 +38,7 @@ void Layout::append(const std::vector<int>& order, const std::vector<GradientSpe
     // A bucket closes before the gradient that would overfill it, unless it would be nearly empty.
     const auto has_room = [&](const Draft& draft) {
       if (draft.parameters.size() >= sizes.most_slots) return false;
-      return draft.bytes + spec.bytes() <= draft.capacity || draft.bytes < draft.capacity / 16;
+      return draft.bytes + spec.most_bytes() <= draft.capacity || draft.bytes < draft.capacity / 16;
     };
     if (found == filling.end() || !has_room(drafts[found->second])) {
       const size_t position = buckets_.size() + drafts.size();
@@ -47,9 +47,9 @@ void Layout::append(const std::vector<int>& order, const std::vector<GradientSpe
     }
     Draft& draft = drafts[filling[spec.kind]];
     draft.parameters.push_back(order[at]);
-    draft.bytes += spec.bytes();
+    draft.bytes += spec.most_bytes();
     draft.complete_at = at;
-    remainder -= spec.bytes();
+    remainder -= spec.most_bytes();
   }
 
   std::sort(drafts.begin(), drafts.end(),
@@ -60,7 +60,8 @@ void Layout::append(const std::vector<int>& order, const std::vector<GradientSpe
 
 void Layout::add_bucket(const std::vector<int>& parameters, const std::vector<GradientSpec>& specs,
                         int alignment) {
-  Bucket bucket{parameters, 0, specs[parameters.front()].element_bytes};
+  const GradientSpec& first = specs[parameters.front()];
+  Bucket bucket{parameters, 0, first.element_bytes, first.partition};
   const int64_t step = std::max(1, alignment / bucket.element_bytes);
   int index_in_bucket = 0;
   for (int parameter : parameters) {

@@ -16,8 +16,13 @@ struct GradientSpec {
   int element_bytes;
   int64_t rows = 0;  // If it is a contiguous matrix, as an embedding table is.
   size_t layer = 0;  // Equal for the weight and bias of one module. Zero says nothing.
+  // Only an expert has these two. See experts.h.
+  int partition = 0;
+  int64_t most_in_any_group = 0;  // Of `count`.
 
   int64_t bytes() const { return count * element_bytes; }
+  // It is the same on every rank, so it decides which parameters share a bucket.
+  int64_t most_bytes() const { return std::max(count, most_in_any_group) * element_bytes; }
 };
 
 struct BucketSizes {
@@ -42,6 +47,7 @@ struct Bucket {
   std::vector<int> parameters;
   int64_t count = 0;
   int element_bytes = 0;
+  int partition = 0;
 };
 
 class Layout {

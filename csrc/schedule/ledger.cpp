@@ -21,7 +21,7 @@ void Ledger::note_mark(int index) {
 }
 
 void Ledger::add(const Outcome& outcome, const std::vector<GradientSpec>& specs,
-                 RoundStats measured) {
+                 const Bits& unshared, RoundStats measured) {
   last = measured;
   last.wait_seconds += std::exchange(earlier_wait_seconds_, 0);
   last.buckets_launched = outcome.buckets;
@@ -33,7 +33,7 @@ void Ledger::add(const Outcome& outcome, const std::vector<GradientSpec>& specs,
   };
   const Bits anywhere = used(outcome.merged), here = used(outcome.mine);
   for (size_t index = 0; index < specs.size(); ++index) {
-    const int64_t bytes = specs[index].bytes();
+    const int64_t bytes = unshared[index] ? 0 : specs[index].bytes();
     int64_t sent = outcome.travelled[index] * bytes;
     if (const auto rows = outcome.rows.find(static_cast<int>(index)); rows != outcome.rows.end()) {
       sent += bytes / specs[index].rows * rows->second.count();

@@ -30,7 +30,9 @@ struct Usage {
 
 class Ledger {
  public:
-  void add(const Outcome& outcome, const std::vector<GradientSpec>& specs, RoundStats measured);
+  // `unshared` are the experts that no other rank holds, so that their bytes never travel.
+  void add(const Outcome& outcome, const std::vector<GradientSpec>& specs, const Bits& unshared,
+           RoundStats measured);
   // These happen between rounds, and are added with the next one.
   void note_mark(int index);
   void note_wait(double seconds) { earlier_wait_seconds_ += seconds; }

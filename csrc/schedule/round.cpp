@@ -23,7 +23,8 @@ void Round::start(Channel& channel, int divisor, HoldReason reason) {
   if (shared_reason != HoldReason::kNone || !allows_launching(reason)) {
     handle(RoundEvent::kStartHolding);
   } else {
-    handle(reason == HoldReason::kNone ? RoundEvent::kStartLaunching : RoundEvent::kStartPaused);
+    const bool is_free = reason == HoldReason::kNone && !schedule_.launches_only_at_ticks();
+    handle(is_free ? RoundEvent::kStartLaunching : RoundEvent::kStartPaused);
   }
   channel_ = &channel;
   divisor_ = divisor;
@@ -49,7 +50,13 @@ void Round::start(Channel& channel, int divisor, HoldReason reason) {
 }
 
 void Round::begin_accumulating(int parameter) {
-  if (handle(RoundEvent::kGradient) == RoundState::kWaiting) return;
+  const RoundState state = handle(RoundEvent::kGradient);
+  if (last_send_at_ == time_.now()) {
+    time_.tick_after_sends();
+    // If the sends were not expected, a peer may be waiting for more before it asks for the plan.
+    if (schedule_.launches_only_at_ticks()) launch_overdue_buckets();
+  }
+  if (state == RoundState::kWaiting) return;
   note_overlap(parameter);
   const int bucket = schedule_.layout().bucket_of(parameter);
   if (bucket < 0) return;
@@ -140,9 +147,9 @@ void Round::pack_ready_buckets() {
 }
 
 void Round::note_ready_at(int parameter) {
-  if (collectives_ == 0) return;
+  if (time_.now() == 0) return;
   ready_at_.resize(schedule_.specs().size());
-  ready_at_[parameter] = collectives_;
+  ready_at_[parameter] = time_.now();
 }
 
 // One operator computes the gradients of a layer's weight and bias, so nothing lies between them.
@@ -160,35 +167,58 @@ void Round::before_collective() {
   const bool catches_up =
       schedule_.policy().has_fixed_layout && !schedule_.clock().expects_collectives();
   const RoundState state = handle(catches_up ? RoundEvent::kCatchUp : RoundEvent::kCollective);
-  if (state == RoundState::kLaunching || state == RoundState::kPaused) {
-    // The collective may block this thread, and peers may need its part of the plan.
-    agreed_plan();
-    if (catches_up) {
-      hold_reason_ = HoldReason::kCommHook;
-      launch_until(channel_->greatest(next_bucket_));
-    } else if (schedule_.policy().uses_process_group) {
-      while (is_next_bucket_due()) launch_until(next_bucket_ + 1);
-    }
-  }
-  ++collectives_;
+  time_.tick_for_whole_group();
+  if (state != RoundState::kLaunching && state != RoundState::kPaused) return;
+  agreed_plan();  // The collective may block this thread, and peers may need its part of the plan.
+  if (!catches_up) return launch_overdue_buckets();
+  hold_reason_ = HoldReason::kCommHook;
+  launch_until(channel_->greatest(next_bucket_));
+}
+
+void Round::before_subgroup_collective(const Subgroup& subgroup) {
+  handle(RoundEvent::kCollective);
+  time_.tick_for(subgroup);
+  take_plan_before_blocking();
+  launch_overdue_buckets();
+}
+
+void Round::before_send_or_receive(const Subgroup& pair) {
+  handle(schedule_.policy().uses_process_group ? RoundEvent::kOtherCommunication
+                                               : RoundEvent::kCollective);
+  time_.note_send_or_receive(pair);
+  last_send_at_ = time_.now();
+  take_plan_before_blocking();
 }
 
 void Round::before_other_communication() {
   const bool is_harmless = !schedule_.policy().uses_process_group || schedule_.has_static_graph();
   const RoundState state =
       handle(is_harmless ? RoundEvent::kCollective : RoundEvent::kOtherCommunication);
-  // The call may block this thread, and peers may need its part of the plan.
-  if (state != RoundState::kWaiting && state != RoundState::kHolding && wait_briefly_for_plan()) {
-    agreed_plan();
-    if (state == RoundState::kLaunching) launch_ready_buckets();  // They may have lacked the plan.
-  }
+  take_plan_before_blocking();
+  // They may have lacked the plan.
+  if (state == RoundState::kLaunching && plan_) launch_ready_buckets();
   if (state != state_) hold_reason_ = HoldReason::kOtherCommunication;
   ++other_communications_;
 }
 
+// The model's call may block this thread, and peers may need its part of the plan.
+void Round::take_plan_before_blocking() {
+  const bool has_asked = state_ == RoundState::kLaunching || state_ == RoundState::kPaused;
+  if (has_asked && wait_briefly_for_plan()) agreed_plan();
+}
+
+// The time has just advanced. These go ready or not, since a peer may have launched them by now.
+void Round::launch_overdue_buckets() {
+  const bool may_launch = state_ == RoundState::kLaunching || state_ == RoundState::kPaused;
+  while (may_launch && schedule_.policy().uses_process_group && next_bucket_ < bucket_count() &&
+         schedule_.clock().position(next_bucket_) < time_.now()) {
+    launch_until(next_bucket_ + 1);
+  }
+}
+
 bool Round::is_due(int bucket) const {
   return bucket < bucket_count() && (!schedule_.policy().uses_process_group ||
-                                     schedule_.clock().position(bucket) <= collectives_);
+                                     schedule_.clock().position(bucket) <= time_.now());
 }
 
 void Round::launch_until(int end) {
@@ -196,14 +226,14 @@ void Round::launch_until(int end) {
 }
 
 void Round::ask_for_plan(const Bits& wanted) {
-  channel_->start(Topic::kPlan, schedule_.encode_held(wanted, channel_->ranks));
+  channel_->start(Topic::kPlan, schedule_.encode_request(wanted, channel_->ranks));
 }
 
 const Plan& Round::agreed_plan() {
   if (!plan_) plan_ = schedule_.standing_plan();
   if (!plan_) {
     if (!channel_->is_running()) ask_for_plan(mover_.with_gradient());
-    plan_ = schedule_.plan_for(Holders::decode(channel_->finish(), schedule_.specs().size()));
+    plan_ = schedule_.plan_for_requests(channel_->finish());
   }
   return *plan_;
 }

@@ -54,7 +54,7 @@ class GradientMover {
 // What a round did, for the statistics.
 struct Outcome {
   CloseMessage mine;
-  CloseMessage merged;
+  CloseMessage merged;  // `sent` and `leftover` have only the experts of this rank's groups.
   Bits slotted;
   Bits travelled;
   Bits repaired;
@@ -88,7 +88,11 @@ class Round {
   std::optional<int> divisor_if_final(int parameter) const;
   // The model is about to issue a collective of its own, on a group that holds all our ranks.
   void before_collective();
-  // The model is about to send, receive, or issue a collective that leaves some of our ranks out.
+  // The same, on a group that leaves some of our ranks out. It and the next need `times_subgroups`.
+  void before_subgroup_collective(const Subgroup& subgroup);
+  // The model is about to send to one of our ranks, or to receive from one.
+  void before_send_or_receive(const Subgroup& pair);
+  // The model is about to communicate in a way that gives the ranks no shared time.
   void before_other_communication();
   // `flags` are the CloseMessage flags that only the caller knows, and `failure` is there if this
   // rank's backward raised. Any rank's error is thrown on every rank, before anything is repaired.
@@ -98,7 +102,8 @@ class Round {
   RoundKind kind() const { return kind_; }
   RoundState state() const { return state_; }
   HoldReason hold_reason() const { return hold_reason_; }
-  uint32_t collectives() const { return collectives_; }
+  const RoundTime& time() const { return time_; }
+  uint32_t collectives() const { return time_.whole_group_collectives(); }
 
  private:
   // Takes the table's transition, and returns the state before it.
@@ -110,6 +115,8 @@ class Round {
   bool should_launch_now();
   void launch_ready_buckets();
   void launch_until(int end);
+  void launch_overdue_buckets();
+  void take_plan_before_blocking();
   void note_ready_at(int parameter);
   void note_overlap(int parameter);
   void ask_for_plan(const Bits& wanted);
@@ -117,6 +124,8 @@ class Round {
   const Plan& agreed_plan();
 
   CloseMessage begin_close_message(uint16_t flags, bool has_failed) const;
+  void fill_sets_of_experts(CloseMessage& message) const;
+  Bytes encode(const CloseMessage& message) const;
   void check_collectives_match(const CloseMessage& mine, const CloseMessage& merged) const;
   std::vector<int> last_arrivals() const;
   void count_traffic(Outcome& outcome) const;
@@ -148,9 +157,10 @@ class Round {
   double seconds_to_wait_for_plan_ = kSecondsToWaitInBackward;
   std::vector<int> arrivals_;
   Bits with_rows_;  // The tables to which a lookup has given a gradient.
-  uint32_t collectives_ = 0;
+  RoundTime time_;
+  std::optional<Time> last_send_at_;  // Or receive.
   uint32_t other_communications_ = 0;
-  std::vector<uint32_t> ready_at_;  // By parameter, the count of collectives when it last arrived.
+  std::vector<Time> ready_at_;  // By parameter, when it last arrived.
 };
 
 }  // namespace flexreduce

@@ -27,7 +27,7 @@ Outcome Round::close(uint16_t flags, const std::optional<Fault>& failure) {
   // collectives.
   const Policy& policy = schedule_.policy();
   if (policy.has_fixed_layout && schedule_.reason_to_hold() != HoldReason::kNone) {
-    const Bytes counts = channel_->exchange(Topic::kClose, mine.encode(parameters));
+    const Bytes counts = channel_->exchange(Topic::kClose, encode(mine));
     check_collectives_match(mine, CloseMessage::decode(counts, parameters));
   }
   const bool launches_last =
@@ -36,8 +36,9 @@ Outcome Round::close(uint16_t flags, const std::optional<Fault>& failure) {
 
   std::optional<Fault> error = failure;
   const std::optional<std::string> refusal = mover_.fill_close_message(mine);
+  fill_sets_of_experts(mine);
   if (schedule_.wants_holders_at_close()) {
-    mine.holders = schedule_.encode_held(mine.sent | mine.leftover, channel_->ranks);
+    mine.holders = schedule_.encode_holders(mine.sent | mine.leftover, channel_->ranks);
   }
   if (refusal && !error) error.emplace(Fault::kRefused, *refusal);
   mine.set_if(CloseMessage::kError, error.has_value());
@@ -45,21 +46,32 @@ Outcome Round::close(uint16_t flags, const std::optional<Fault>& failure) {
   const Bits removed = mover_.removed();
   mine.set_if(CloseMessage::kRemovedParameters, schedule_.has_news_of(removed));
 
-  channel_->start(Topic::kClose, mine.encode(parameters));
+  channel_->start(Topic::kClose, encode(mine));
   if (!launches_last) mover_.do_own_share();
   merged = CloseMessage::decode(channel_->finish(), parameters);
   check_collectives_match(mine, merged);
+  merged.set_if(CloseMessage::kOtherCommunication, merged.checksums.of_times != 0);
   if (launches_last) {
     launch_until(bucket_count());
     mover_.do_own_share();
   }
-  mover_.publish(failure || kind_ == RoundKind::kJoined ? Bits() : merged.sent);
+  const Bits sent = schedule_.experts().in_own_groups(merged.sent, merged.experts_sent);
+  mover_.publish(failure || kind_ == RoundKind::kJoined ? Bits() : sent);
   // A retry should not meet the same collective unprepared, so a failed round teaches this too.
   schedule_.learn_collectives(merged);
   raise_any_error(merged, error);
   count_traffic(outcome);
   repair_and_learn(outcome, removed);
   return outcome;
+}
+
+Bytes Round::encode(const CloseMessage& message) const {
+  return message.encode(schedule_.specs().size(), channel_->ranks.rank);
+}
+
+void Round::fill_sets_of_experts(CloseMessage& message) const {
+  message.experts_sent = schedule_.experts().encode(message.sent);
+  message.experts_leftover = schedule_.experts().encode(message.leftover);
 }
 
 CloseMessage Round::begin_close_message(uint16_t flags, bool has_failed) const {
@@ -70,14 +82,17 @@ CloseMessage Round::begin_close_message(uint16_t flags, bool has_failed) const {
   message.set_if(CloseMessage::kAuxiliary, kind_ == RoundKind::kAuxiliary);
   message.accumulated = with_rows_;
   for (int parameter : arrivals_) message.accumulated.set(parameter);
-  // A rank that learns of its round only in an inner backward cannot launch by the count.
-  const bool missed_collectives = hold_reason_ == HoldReason::kInnerBackward && collectives_ > 0;
+  // A rank that learns of its round only in an inner backward cannot launch by the time.
+  const bool missed_collectives = hold_reason_ == HoldReason::kInnerBackward && time_.now() > 0;
   message.set_if(CloseMessage::kOtherCommunication,
                  other_communications_ > 0 || missed_collectives);
   message.least_graph_hash = message.greatest_graph_hash = hash_of(arrivals_);
-  message.collectives = message.fewest_collectives = collectives_;
-  if (has_failed) message.collectives_before_failure = collectives_;
-  if (collectives_ > 0) message.ready_at.resize(bucket_count());
+  message.set_if(CloseMessage::kTicks, time_.now() > 0);
+  message.set_if(CloseMessage::kSends, last_send_at_.has_value());
+  message.collectives = message.fewest_collectives = collectives();
+  if (has_failed) message.collectives_before_failure = collectives();
+  message.checksums = time_.checksums();
+  if (time_.now() > 0) message.ready_at.resize(bucket_count());
   for (size_t parameter = 0; parameter < ready_at_.size(); ++parameter) {
     const int bucket = schedule_.layout().bucket_of(static_cast<int>(parameter));
     if (bucket < 0) continue;
@@ -87,9 +102,14 @@ CloseMessage Round::begin_close_message(uint16_t flags, bool has_failed) const {
 }
 
 void Round::check_collectives_match(const CloseMessage& mine, const CloseMessage& merged) const {
-  if (merged.collectives_before_failure >= merged.collectives) return;
+  const auto has_left_one_unmatched = [&merged](const CloseMessage& message) {
+    const bool has_failed = message.collectives_before_failure != UINT32_MAX;
+    return message.collectives_before_failure < merged.collectives ||
+           (has_failed && merged.checksums.of_counts != 0);
+  };
+  if (!has_left_one_unmatched(merged)) return;
   std::optional<Bytes> name;
-  if (mine.collectives_before_failure < merged.collectives) name = channel_->ranks.my_name();
+  if (has_left_one_unmatched(mine)) name = channel_->ranks.my_name();
   throw Fault::collective_left_unmatched(*channel_->from_lowest_rank(name));
 }
 
@@ -175,9 +195,11 @@ void Round::repair_and_learn(Outcome& outcome, const Bits& removed) {
     const size_t parameters = schedule_.specs().size();
     mover_.fill_close_message(mine);
     mine.holders.clear();  // Its sets have the old size.
-    merged = CloseMessage::decode(channel_->exchange(Topic::kClose, mine.encode(parameters)),
-                                  parameters);
+    merged = CloseMessage::decode(channel_->exchange(Topic::kClose, encode(mine)), parameters);
   }
+  const CloseMessage of_all_groups = merged;
+  merged.sent = schedule_.experts().in_own_groups(merged.sent, merged.experts_sent);
+  merged.leftover = schedule_.experts().in_own_groups(merged.leftover, merged.experts_leftover);
 
   // Where some rank's gradient is dense, the sparse ones join it.
   const Bits dense = merged.sent | merged.leftover | merged.only_rows;
@@ -190,7 +212,7 @@ void Round::repair_and_learn(Outcome& outcome, const Bits& removed) {
     mover_.repair(outcome.repaired, merged.sparse - dense, divisor_);
   }
   if (merged.has(CloseMessage::kRemovedParameters)) schedule_.drop_slots(removed, *channel_);
-  schedule_.learn(merged, rows, mine.has(CloseMessage::kReorder), *channel_);
+  schedule_.learn(of_all_groups, rows, mine.has(CloseMessage::kReorder), *channel_);
 }
 
 }  // namespace flexreduce

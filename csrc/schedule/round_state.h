@@ -29,9 +29,9 @@ enum class RoundEvent {
   kStartPaused,
   kStartLaunching,
   kGradient,            // Autograd adds to a gradient, or an expected one is ready.
-  kCollective,          // The model is about to issue a collective that every rank issues.
-  kCatchUp,             // The same, unexpected, under a comm hook: ranks launch what any has.
-  kOtherCommunication,  // The model is about to communicate in a way that some ranks do not.
+  kCollective,          // The model is about to communicate at a time that its peers share.
+  kCatchUp,             // An unexpected collective under a comm hook: ranks launch what any has.
+  kOtherCommunication,  // The model is about to send, or to communicate at no shared time.
   kClose,               // Backward has ended or failed, or there was none.
   kCancel,              // An earlier round of the same backward has raised on every rank.
 };

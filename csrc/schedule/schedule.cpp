@@ -19,8 +19,12 @@ std::vector<int> only(const std::vector<int>& order, const Bits& kept) {
 
 }  // namespace
 
-Schedule::Schedule(std::vector<GradientSpec> specs, const Bits& slotted, Policy policy)
-    : specs_(std::move(specs)), policy_(std::move(policy)), agreed_order_(specs_.size()) {
+Schedule::Schedule(std::vector<GradientSpec> specs, const Bits& slotted, Policy policy,
+                   Experts experts)
+    : specs_(std::move(specs)),
+      policy_(std::move(policy)),
+      experts_(std::move(experts)),
+      agreed_order_(specs_.size()) {
   std::iota(agreed_order_.rbegin(), agreed_order_.rend(), 0);
   arrival_order_.reset(agreed_order_);
   embedding_rows_.set_costs(policy_.row_costs);
@@ -63,7 +67,31 @@ std::optional<Plan> Schedule::standing_plan() const {
   return std::nullopt;
 }
 
-Bytes Schedule::encode_held(const Bits& held, const Ranks& ranks) const {
+Plan Schedule::plan_for(const Holders& holders) const {
+  const Bits held = experts_.in_own_groups(holders.held, holders.experts);
+  return {layout_, {held, holders.single}, policy_.costs};
+}
+
+Bytes Schedule::encode_request(const Bits& wanted, const Ranks& ranks) const {
+  return experts_.encode(wanted) + encode_holders(wanted, ranks);
+}
+
+Plan Schedule::plan_for_requests(const Bytes& merged) const {
+  const size_t length = experts_.encoded_size();
+  return plan_for(decode_holders(merged.substr(length), merged.substr(0, length)));
+}
+
+// The prices of a broadcast are those of the wrapper's group, so an expert is always all-reduced.
+Holders Schedule::decode_holders(const Bytes& holders, Bytes experts) const {
+  Holders decoded = Holders::decode(holders, specs_.size());
+  for (auto single = decoded.single.begin(); single != decoded.single.end();) {
+    single = experts_.find(single->first) ? decoded.single.erase(single) : std::next(single);
+  }
+  decoded.experts = std::move(experts);
+  return decoded;
+}
+
+Bytes Schedule::encode_holders(const Bits& held, const Ranks& ranks) const {
   return Holders::encode(held, specs_.size(), ranks.rank,
                          policy_.costs.broadcast ? ranks.size() : 1);
 }
@@ -92,9 +120,12 @@ void Schedule::drop_slots(const Bits& removed, Channel& channel) {
 }
 
 void Schedule::learn_holders(const CloseMessage& merged) {
-  Holders holders{merged.sent | merged.leftover,
-                  Holders::decode(merged.holders, specs_.size()).single};
+  Bytes experts = merged.experts_sent;
+  merge(Topic::kDetail, experts, merged.experts_leftover);
+  Holders holders = decode_holders(merged.holders, std::move(experts));
+  holders.held = merged.sent | merged.leftover;
   const bool has_same_plan = holders.held == last_holders_.held &&
+                             holders.experts == last_holders_.experts &&
                              (holders.single == last_holders_.single ||
                               plan_for(holders).roots() == plan_for(last_holders_).roots());
   last_holders_ = std::move(holders);

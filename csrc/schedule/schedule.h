@@ -9,6 +9,7 @@
 #include "schedule/channel.h"
 #include "schedule/collective_clock.h"
 #include "schedule/embedding_rows.h"
+#include "schedule/experts.h"
 #include "schedule/hold_reason.h"
 #include "schedule/plan.h"
 
@@ -36,7 +37,8 @@ struct Policy {
 class Schedule {
  public:
   // Parameters are expected in reverse order until a round shows better.
-  Schedule(std::vector<GradientSpec> specs, const Bits& slotted, Policy policy);
+  Schedule(std::vector<GradientSpec> specs, const Bits& slotted, Policy policy,
+           Experts experts = {});
 
   // Every rank must call these at the same point between rounds.
   void set_policy(Policy policy);
@@ -49,6 +51,7 @@ class Schedule {
   const Layout& layout() const { return layout_; }
   const std::vector<GradientSpec>& specs() const { return specs_; }
   int64_t layout_version() const { return layout_version_; }
+  const Experts& experts() const { return experts_; }
   const CollectiveClock& clock() const { return clock_; }
   const EmbeddingRows& embedding_rows() const { return embedding_rows_; }
   bool may_split(int table) const {
@@ -59,16 +62,29 @@ class Schedule {
   bool have_graphs_differed() const { return graphs_ == Graphs::kHaveDiffered; }
   // Whether every rank is expected to communicate in the same order during backward.
   bool can_order_communication() const {
-    return has_static_graph() || !(is_python_group_ || clock_.expects_other_communication());
+    return has_static_graph() ||
+           !(is_python_group_ || clock_.expects_other_communication() || clock_.expects_sends());
+  }
+  // Whether communication among only some ranks advances the time. What a collective forces cannot
+  // be repaired under a comm hook. A static graph needs no time, since ranks launch at equal
+  // points.
+  bool times_subgroups() const { return !policy_.has_fixed_layout && !has_static_graph(); }
+  // NCCL may be batching sends when they are seen, and a bucket must not join that batch. So beside
+  // sends, buckets launch only when the time advances, which it does after them.
+  bool launches_only_at_ticks() const {
+    return clock_.expects_sends() && policy_.uses_process_group && times_subgroups();
   }
   // Why every rank holds its buckets in the next round, if they do.
   HoldReason reason_to_hold() const;
 
   // The plan, if it is known without asking the other ranks.
   std::optional<Plan> standing_plan() const;
-  Plan plan_for(const Holders& holders) const { return {layout_, holders, policy_.costs}; }
+  Plan plan_for(const Holders& holders) const;
   // This rank's message for `Holders::decode`.
-  Bytes encode_held(const Bits& held, const Ranks& ranks) const;
+  Bytes encode_holders(const Bits& held, const Ranks& ranks) const;
+  // What a rank asks the plan to hold, and the plan that follows from the merged requests.
+  Bytes encode_request(const Bits& wanted, const Ranks& ranks) const;
+  Plan plan_for_requests(const Bytes& merged) const;
   // Whether the close message is to say who held what. Equal graphs give no rank a gradient alone.
   bool wants_holders_at_close() const { return policy_.costs.broadcast && did_graphs_differ_; }
 
@@ -86,6 +102,7 @@ class Schedule {
   enum class Graphs { kAny, kPromised, kHaveDiffered };
 
   Layout lay_out(const std::vector<int>& order, const Bits& slotted) const;
+  Holders decode_holders(const Bytes& holders, Bytes experts) const;
   void learn_holders(const CloseMessage& merged);
   void learn_tables(const CloseMessage& merged, const Rows& rows);
   bool is_layout_final() const;
@@ -93,6 +110,7 @@ class Schedule {
 
   std::vector<GradientSpec> specs_;
   Policy policy_;
+  const Experts experts_;
   std::vector<int> agreed_order_;
   ArrivalOrder arrival_order_;
   Layout layout_;

@@ -58,11 +58,12 @@ class ProcessGroupTransport final : public Transport {
 
   void start(OutgoingBucket bucket) override {
     bucket.pack(bucket.scale);  // Dividing first keeps a half-precision sum in range.
+    const int partition = bucket.layout.buckets()[bucket.index].partition;
     for (const auto& [root, runs] : bucket.plan.transfers(bucket.layout, bucket.index)) {
       const at::Tensor tensor = runs.size() == 1
                                     ? bucket.flat.narrow(0, runs[0].offset, runs[0].count)
                                     : gathered_.emplace_back(bucket.flat, runs).tensor();
-      root ? group_.start_broadcast(tensor, *root) : group_.start_sum(tensor);
+      root ? group_.start_broadcast(tensor, *root) : group_.start_sum(tensor, partition);
     }
   }
 

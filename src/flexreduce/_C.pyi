@@ -97,6 +97,14 @@ class Options:
         /,
     ) -> None: ...
 
+class Expert:
+    def __init__(self, partition: int, group: int, most_elements: int, /) -> None: ...
+
+class ExpertSetup:
+    def __init__(
+        self, by_index: dict[int, Expert], most_groups: int, groups: Sequence[dist.ProcessGroup], /
+    ) -> None: ...
+
 class BufferState:
     are_due: bool
     are_wanted: bool
@@ -132,6 +140,7 @@ class Wrapper:
         parameters: _Named,
         slotted: Sequence[int],
         group: dist.ProcessGroup,
+        experts: ExpertSetup,
         comm_device: torch.device,
         world_size: int,
         constructor_call: int,

@@ -1,7 +1,7 @@
 """FlexDDP: DistributedDataParallel with its reducer replaced."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TextIO
 
 import torch
@@ -12,8 +12,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 from flexreduce import _self_check
 from flexreduce._build import load
-from flexreduce._replicated import nesting, parameters, replicas, report
+from flexreduce._replicated import clipping, nesting, parameters, plain_shards, replicas, report
 from flexreduce._replicated.buffers import ModuleBuffers
+from flexreduce._replicated.experts import ExpertGroups, describe_form
 from flexreduce._replicated.join import FlexJoinHook
 from flexreduce._replicated.native_interface import Logger, NativeStyleReducer
 from flexreduce._replicated.options import (
@@ -47,6 +48,9 @@ class FlexDDP(DistributedDataParallel):
             on GPUs. By default, ``FLEXREDUCE_STALL_SECONDS`` or 60.
         unused_rounds: After how many rounds to warn of parameters that no rank has used, or 0 for
             never. By default, ``FLEXREDUCE_UNUSED_ROUNDS`` or 100.
+        expert_groups: From a submodule or parameter to the process group, or 1-D device mesh, of
+            the ranks that hold the same experts as this one. Their gradients are summed over that
+            group, and divided by the size of the wrapper's.
 
     Raises:
         SyncError: On every rank, if their models differ.
@@ -62,6 +66,7 @@ class FlexDDP(DistributedDataParallel):
         reduce_dtype: torch.dtype | str | None = None,
         stall_seconds: float | None = None,
         unused_rounds: int | None = None,
+        expert_groups: ExpertGroups | None = None,
         **kwargs: Any,
     ) -> None:
         arguments = _DDP_SIGNATURE.bind(self, module, *args, **kwargs).arguments
@@ -74,6 +79,17 @@ class FlexDDP(DistributedDataParallel):
         if all(arguments.get(name) is not None for name in _DELAY_ARGUMENTS):
             # Buckets follow the order of arrival, so these are reduced late if they arrive late.
             arguments.update(dict.fromkeys(_DELAY_ARGUMENTS))
+
+        if not isinstance(expert_groups, Mapping | None):
+            raise TypeError(f"expert_groups must be a dict, not {type(expert_groups).__name__}")
+        # Unless its constructor is to be no collective, a rank must hear of its peers' experts.
+        self._expert_groups = expert_groups or ({} if arguments.get("init_sync", True) else None)
+        mesh = arguments.get("device_mesh")
+        if mesh is not None and mesh.ndim == 1 and not arguments.get("process_group"):
+            if mesh._get_root_mesh() != mesh:  # DDP does this only for a slice of a larger mesh.
+                plain_shards.unwrap_dtensors(module)
+            self.device_mesh = mesh
+            arguments.update(device_mesh=None, process_group=mesh.get_group())
 
         self._hidden_names = parameters.names_off_device_type(module)
         with parameters.ignoring(module, self._hidden_names):
@@ -102,7 +118,23 @@ class FlexDDP(DistributedDataParallel):
         reducer = self.reducer
         reducer.connect()
         named = reducer.parameters.scan_module().named
-        replicas.check_same_values(reducer.core, self.process_group.rank(), named)
+        replicas.check_same_values(reducer.core, self.process_group.rank(), named, reducer.experts)
+
+    @torch.no_grad()
+    def clip_grad_norm_(
+        self,
+        max_norm: float,
+        norm_type: float = 2.0,
+        error_if_nonfinite: bool = False,
+        foreach: bool | None = None,
+    ) -> torch.Tensor:
+        """As ``torch.nn.utils.clip_grad_norm_`` on the whole model, of which it returns the norm.
+
+        It counts each expert and each tensor-parallel shard once. If there are any, every rank
+        must call it, and all get the same bits.
+        """
+        where = self.module, self.reducer.experts, self.process_group, self.device
+        return clipping.clip_grad_norm_(*where, max_norm, norm_type, error_if_nonfinite, foreach)
 
     def stats(self) -> Stats:
         """This rank's record of the last round, and its totals. It does not communicate."""
@@ -153,9 +185,15 @@ class FlexDDP(DistributedDataParallel):
 
     def join_hook(self, **kwargs: Any) -> JoinHook:
         """As in DDP."""
+        self.reducer.experts.refuse(
+            "Join", "a rank that had joined would not run its experts. Give it empty batches"
+        )
         return FlexJoinHook(self, kwargs.get("divide_by_initial_world_size", True))
 
     def __getstate__(self) -> dict[str, Any]:
+        self.reducer.experts.refuse(
+            "pickling or copying", "a process group has no copy. Use state_dict()"
+        )
         state: dict[str, Any] = super().__getstate__()
         state[_CONSTRUCTOR_CALL] = self.reducer.constructor_call
         if self.reducer.buffers.are_broadcast_between_rounds():
@@ -199,9 +237,13 @@ class FlexDDP(DistributedDataParallel):
             options,
             constructor_call,
             self.find_unused_parameters,
+            vars(self).pop("_expert_groups", None),
         )
-        self.reducer.buffers = ModuleBuffers(self, self.reducer.core)
-        self.reducer.buffers.set_due(self.reducer.buffers.are_wanted_by_next_forward())
+        buffers = self.reducer.buffers = ModuleBuffers(
+            self, self.reducer.core, self.reducer.experts
+        )
+        # Only ranks with experts may have buffers, and only a round can tell the others of that.
+        buffers.set_due(buffers.are_wanted_by_next_forward() and not self.reducer.experts.example)
         self.reducer.core.set_sync_enabled(self.require_backward_grad_sync)
         self.logger = Logger(self.module, group)
 
@@ -210,15 +252,20 @@ class FlexDDP(DistributedDataParallel):
 
     def _copy_first_rank(self, with_buffers: bool) -> None:
         named = self.module.named_parameters()
-        ignored = self.parameters_to_ignore
-        state = {f"parameter {key!r}": value for key, value in named if key not in ignored}
-        if with_buffers:
-            state |= {f"buffer {key!r}": value for key, value in self.named_module_buffers.items()}
+        state = {key: value for key, value in named if key not in self.parameters_to_ignore}
+        buffers = self.named_module_buffers if with_buffers else {}
+        state |= buffers
+        experts, size = self.reducer.experts, self.broadcast_bucket_size
         reduced = {id(tensor) for _, tensor in self.reducer.parameters.scan.named}
-        others = [(label, tensor) for label, tensor in state.items() if id(tensor) not in reduced]
-        self.reducer.connect([(label, f"{t.dtype} {list(t.shape)}") for label, t in others])
-        tensors = [tensor.detach() for tensor in state.values()]
-        self._distributed_broadcast_coalesced(tensors, self.broadcast_bucket_size)
+        self.reducer.connect(
+            [
+                (f"{'buffer' if key in buffers else 'parameter'} {key!r}", describe_form(tensor))
+                for key, tensor in experts.split(state.items())[0]
+                if id(tensor) not in reduced
+            ]
+        )
+        others = replicas.copy_experts_from_first_ranks(experts, state.items(), self.device, size)
+        self._distributed_broadcast_coalesced([tensor.detach() for tensor in others], size)
         if with_buffers:
             self.reducer.buffers.match_by_position()
 
@@ -231,7 +278,7 @@ class FlexDDP(DistributedDataParallel):
         tensors = [value for key, value in named if key not in self.parameters_to_ignore]
         if self.broadcast_buffers:
             self.reducer.connect_group()
-            tensors += self.reducer.buffers.alike_on_all_ranks()
+            tensors += [buffer for _, buffer in self.reducer.buffers.alike_on_all_ranks()]
         self._distributed_broadcast_coalesced(
             [tensor.detach() for tensor in tensors], self.broadcast_bucket_size, source
         )
@@ -310,6 +357,7 @@ class FlexDDP(DistributedDataParallel):
     def _update_process_group(self, new_process_group: Any) -> None:
         if isinstance(new_process_group, int):  # This rank is not in it.
             return
+        self.reducer.experts.refuse("a change of process group", "wrap the model again")
         self.reducer.core.detach()
         self.process_group = new_process_group
         self._has_rebuilt_buckets = False

@@ -7,6 +7,9 @@ from typing import TYPE_CHECKING
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
+from flexreduce._replicated.experts import Experts
+from flexreduce._replicated.replicas import copy_experts_from_first_ranks
+
 if TYPE_CHECKING:
     from flexreduce._C import Wrapper
 
@@ -14,8 +17,8 @@ _Form = tuple[str, torch.dtype, torch.Size]
 
 
 class ModuleBuffers:
-    def __init__(self, wrapper: DistributedDataParallel, core: "Wrapper") -> None:
-        self._wrapper, self._core = weakref.proxy(wrapper), core
+    def __init__(self, wrapper: DistributedDataParallel, core: "Wrapper", experts: Experts) -> None:
+        self._wrapper, self._core, self._experts = weakref.proxy(wrapper), core, experts
         self._positions: dict[str, str] = {}
         self._compared_forms: list[_Form] | None = None
         self._alike: list[str] = []  # The buffers that had one form on all ranks, in one order.
@@ -40,28 +43,35 @@ class ModuleBuffers:
 
     def match_by_position(self) -> None:
         """For the buffers that the constructor has checked, whose names may differ by rank."""
-        names = self._wrapper.named_module_buffers
-        self._positions = {name: f"#{at}" for at, name in enumerate(names)}
+        others, _ = self._experts.split(self._wrapper.named_module_buffers.items())
+        self._positions = {name: f"#{at}" for at, (name, _) in enumerate(others)}
 
     def have_changed(self) -> bool:
         """Whether this rank's names, types or shapes differ from those that were last compared."""
         return self._read_forms() != self._compared_forms
 
-    def alike_on_all_ranks(self) -> list[torch.Tensor]:
+    def alike_on_all_ranks(self) -> list[tuple[str, torch.Tensor]]:
         """Compares the buffers, which every rank must do. A cache may have grown on only some."""
         forms = self._read_forms()
-        labels = {self._positions.get(name, name): name for name, _, _ in forms}
+        labels = {self._label(name): name for name, _, _ in forms}
         own = {
             f"{label}\t{dtype} {list(shape)}"
             for label, (_, dtype, shape) in zip(labels, forms, strict=True)
         }
-        anywhere = self._unite(own)
+        own_groups = {"", *map(str, self._experts.groups)}
+        anywhere = {line for line in self._unite(own) if line.partition("|")[0] in own_groups}
         differing = {line.partition("\t")[0] for line in self._unite(anywhere - own)}
         self._compared_forms = forms
         self._alike = [labels[label] for label in sorted(labels.keys() - differing)]
         names = {label: name for name, label in self._positions.items()}
-        self._report({names.get(label, label) for label in differing})
+        self._report(
+            {names.get(key, key) for key in (each.partition("|")[2] for each in differing)}
+        )
         return self._alike_buffers()
+
+    def _label(self, name: str) -> str:
+        """An expert's buffer is compared only within its group."""
+        return f"{self._experts.ranks_of(name) or ''}|{self._positions.get(name, name)}"
 
     @torch.no_grad()
     def copy_from(self, source: int, is_in_backward: bool, may_have_changed: bool) -> None:
@@ -72,12 +82,15 @@ class ModuleBuffers:
             with torch.autograd._unsafe_preserve_version_counter(tuple(wrapper.modules_buffers)):
                 wrapper._sync_module_buffers(source)
             return
-        buffers = self.alike_on_all_ranks() if may_have_changed else self._alike_buffers()
+        named = self.alike_on_all_ranks() if may_have_changed else self._alike_buffers()
         if is_in_backward:
-            buffers = [buffer.clone() for buffer in buffers]
+            named = [(name, buffer.clone()) for name, buffer in named]
         # As in DDP, an earlier forward's graph is not to complain of this write.
-        with torch.autograd._unsafe_preserve_version_counter(tuple(buffers)):
-            wrapper._default_broadcast_coalesced(buffers, authoritative_rank=source)
+        with torch.autograd._unsafe_preserve_version_counter(tuple(each for _, each in named)):
+            others = copy_experts_from_first_ranks(
+                self._experts, named, wrapper.device, wrapper.broadcast_bucket_size
+            )
+            wrapper._default_broadcast_coalesced(others, authoritative_rank=source)
 
     def warn_of_local_buffers(self) -> None:
         """A warning may raise, so this waits until the ranks have finished the broadcast."""
@@ -102,9 +115,9 @@ class ModuleBuffers:
         named = self._wrapper.named_module_buffers
         return [(name, buffer.dtype, buffer.shape) for name, buffer in named.items()]
 
-    def _alike_buffers(self) -> list[torch.Tensor]:
+    def _alike_buffers(self) -> list[tuple[str, torch.Tensor]]:
         named = self._wrapper.named_module_buffers
-        return [named[name] for name in self._alike]
+        return [(name, named[name]) for name in self._alike]
 
     def _unite(self, lines: set[str]) -> set[str]:
         return set(self._core.exchange_lines("".join(f"{line}\n" for line in lines)).splitlines())

@@ -8,10 +8,12 @@ from typing import Protocol
 import torch
 
 from flexreduce._ranks import shared_memory
+from flexreduce._ranks.peers import global_ranks
 from flexreduce._ranks.roll_call import RollCall
 from flexreduce._replicated.buffers import ModuleBuffers
 from flexreduce._replicated.tracking import ParameterTracker
 from flexreduce._replicated.unaveraged import UnaveragedWatch
+from flexreduce._torch.groups import is_registered
 from flexreduce.errors import RankLostError, SyncError
 
 _MOST_NAMED = 12
@@ -41,6 +43,7 @@ class Callbacks:
         self._reducer = weakref.proxy(reducer)  # The collector cannot see a cycle through C++.
         self._is_first_rank, self._is_alone = group.rank() == 0, group.size() == 1
         self._has_warned_of_hook = False
+        self._ranks = global_ranks(group) if is_registered(group) else None
 
     def connect_group(self) -> None:
         self._reducer.connect_group()
@@ -62,6 +65,13 @@ class Callbacks:
             self.futures.pop().wait()
 
     # A compiled function may be calling backward, and dynamo would compile these too.
+
+    @torch._disable_dynamo
+    def ranks_in_wrapper(self, group: torch.distributed.ProcessGroup) -> list[int]:
+        if self._ranks is None or not is_registered(group):
+            return []
+        places = {rank: at for at, rank in enumerate(self._ranks)}
+        return [places.get(rank, -1) for rank in global_ranks(group)]
 
     @torch._disable_dynamo
     def confirm_parameters(self) -> None:

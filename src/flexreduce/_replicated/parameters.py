@@ -9,6 +9,7 @@ from torch._subclasses import FakeTensor
 
 from flexreduce._build import load
 from flexreduce._replicated.options import WIRE_DTYPES
+from flexreduce._torch.dtensors import local_shard
 
 _DTYPES = frozenset([*WIRE_DTYPES, torch.complex32, torch.complex64, torch.complex128])
 
@@ -18,11 +19,8 @@ def is_dispatch_subclass(tensor: torch.Tensor) -> bool:
 
 
 def _obstacle(parameter: torch.Tensor) -> str | None:
-    # A DTensor has a `device_mesh`. Importing its class would add a second to every start.
-    if is_dispatch_subclass(parameter) and (
-        isinstance(parameter, FakeTensor) or hasattr(parameter, "device_mesh")
-    ):
-        return f"a {type(parameter).__name__}"
+    if isinstance(parameter, FakeTensor):
+        return "a FakeTensor"
     if isinstance(parameter, nn.UninitializedParameter):
         return "uninitialized"
     if parameter.layout != torch.strided:
@@ -78,7 +76,9 @@ class ParameterScan:
 
     def _add(self, name: str, parameter: torch.Tensor, is_sparse: bool) -> None:
         # A frozen subclass, such as a quantized weight, may support hardly any operator.
-        is_frozen_subclass = is_dispatch_subclass(parameter) and not parameter.requires_grad
+        is_frozen_subclass = (
+            is_dispatch_subclass(local_shard(parameter)) and not parameter.requires_grad
+        )
         if is_frozen_subclass or _obstacle(parameter):
             self._left_out.append((name, parameter))
             return

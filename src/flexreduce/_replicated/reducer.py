@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Set
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from flexreduce._ranks.roll_call import RollCall
 from flexreduce._replicated import power_sgd, report
 from flexreduce._replicated.buffers import ModuleBuffers
 from flexreduce._replicated.callbacks import Callbacks
+from flexreduce._replicated.experts import ExpertGroups, Experts, Indices, warn_of_marked_parameters
 from flexreduce._replicated.join import JoinLoop
 from flexreduce._replicated.options import Options, wants_shared_memory
 from flexreduce._replicated.outputs import differentiable_tensors
@@ -31,6 +33,7 @@ from flexreduce._replicated.replicas import (
 from flexreduce._replicated.tracking import ParameterTracker
 from flexreduce._replicated.unaveraged import UnaveragedWatch
 from flexreduce._torch import engine
+from flexreduce._torch.dtensors import local_shard
 from flexreduce.diagnosis import Diagnosis
 from flexreduce.errors import SyncError
 from flexreduce.stats import RoundStats, Stats
@@ -39,6 +42,14 @@ from flexreduce.stats import RoundStats, Stats
 def _name_in(module: nn.Module, parameter: torch.Tensor) -> str:
     names = (name for name, each in module.named_parameters() if each is parameter)
     return next(names, "a removed parameter")
+
+
+def _scan_again(
+    module: nn.Module, ignored: Set[str], rank_name: str, experts: Experts, *own_ids: Set[int]
+) -> ParameterScan:
+    scan = ParameterScan(module, ignored, rank_name, *own_ids)
+    experts.refuse_added(scan)
+    return scan
 
 
 class Reducer:
@@ -53,25 +64,36 @@ class Reducer:
         options: Options,
         constructor_call: int | None = None,
         find_unused_parameters: bool = False,
+        expert_groups: ExpertGroups | None = None,
     ) -> None:
-        """`constructor_call` is that of the reducer that this is a copy of, if it is one."""
+        """`constructor_call` is that of the reducer that this is a copy of, if it is one.
+
+        Unless `expert_groups` is None, the ranks compare their experts, which is a collective.
+        """
         self._group, self._comm_device = group, comm_device
         self._options = options = options.with_defaults()
         assert options.stall_seconds is not None
         engine.install()
         self._connection = connection = connection_of(group)
         self.rank = connection.ranks[group.rank()]  # In the whole job.
-        scan_module = partial(ParameterScan, module, ignored, f"rank {self.rank}")
-        scan = scan_module()
+        self.experts = experts = Experts(module, ignored, expert_groups or {})
+        scan = ParameterScan(module, ignored, f"rank {self.rank}")
+        scan_module = partial(_scan_again, module, ignored, f"rank {self.rank}", experts)
         self.constructor_call = (
             next(connection.constructor_calls) if constructor_call is None else constructor_call
         )
         self._roll_call = RollCall(group, comm_device, connection, options.stall_seconds)
         self._callbacks = Callbacks(self, self._roll_call, group)
+        indices = Indices(scan.named, scan.dense_trainable, load().ExpertSetup({}, 0, []))
+        if expert_groups is not None:
+            indices = experts.agree(self._early_exchange(), self.rank, scan, group, comm_device)
+        if group.size() > 1 and constructor_call is None:
+            warn_of_marked_parameters(experts.split(scan.named)[0])
         self.core = load().Wrapper(
-            scan.named,
-            scan.dense_trainable,
+            indices.named,
+            indices.slotted,
             group,
+            indices.setup,
             comm_device,
             dist.get_world_size() if dist.is_initialized() else group.size(),
             self.constructor_call,
@@ -90,8 +112,18 @@ class Reducer:
         self.parameters = ParameterTracker(self.core, comm_device, scan_module, scan)
         self.unaveraged = UnaveragedWatch(self.core, partial(_name_in, module))
         self.join_loop: JoinLoop | None = None
-        self._first_description = describe_model(self.core, scan, options)
+        self._first_description = describe_model(self.core, indices, experts, options)
         self._has_hook = False
+
+    def _early_exchange(self) -> Callable[[str], str]:
+        """An exchange of lines, for use before the C++ side exists."""
+        self.connect_group()
+        reporter = SimpleNamespace(
+            still_waiting=partial(self._roll_call.still_waiting, 1),
+            describe_absent_ranks=partial(self._roll_call.describe_absent_ranks, 1),
+        )
+        core = self._connection.core
+        return load().ChannelClient(core, self._group, self._comm_device, reporter).exchange_lines  # type: ignore[no-any-return]
 
     def connect_group(self) -> None:
         self._connection.open(self._group, self._comm_device)
@@ -129,8 +161,9 @@ class Reducer:
         return report.describe_unused(self.core.usage(), self.rounds())
 
     def _shareable_bytes(self) -> int | None:
-        tensors = [tensor for _, tensor in self.parameters.scan.named]
-        if self._has_hook or not wants_shared_memory() or not all(t.is_cpu for t in tensors):
+        tensors = [local_shard(tensor) for _, tensor in self.parameters.scan.named]
+        needs_groups = self._has_hook or self.experts.example
+        if needs_groups or not wants_shared_memory() or not all(t.is_cpu for t in tensors):
             return None
         wire = self._options.reduce_dtype
         slotted = [tensors[position] for position in self.parameters.scan.dense_trainable]
@@ -167,6 +200,7 @@ class Reducer:
     def set_comm_hook(self, state: object, hook: Callable[..., Any]) -> None:
         if self._has_hook:
             raise RuntimeError("register_comm_hook can only be called once.")
+        self.experts.refuse("a comm hook", "it would sum different experts. Use reduce_dtype")
         # As in torchft, where each replica has a group of its own and the hook joins them.
         is_lone_subgroup = self._group.size() == 1 and self._group is not dist.group.WORLD
         self.core.use_comm_hook(state, power_sgd.guard(state, hook), is_lone_subgroup)

@@ -3,6 +3,7 @@
 import ctypes
 import hashlib
 import json
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from itertools import zip_longest
 from typing import TYPE_CHECKING
@@ -10,8 +11,10 @@ from typing import TYPE_CHECKING
 import torch
 import torch.distributed as dist
 
+from flexreduce._replicated.experts import Experts, Indices
 from flexreduce._replicated.options import Options
-from flexreduce._replicated.parameters import ParameterScan, is_dispatch_subclass
+from flexreduce._replicated.parameters import is_dispatch_subclass
+from flexreduce._torch.dtensors import local_shard
 from flexreduce.errors import SyncError
 
 if TYPE_CHECKING:
@@ -36,16 +39,21 @@ def _first_difference(core: "Wrapper", rank: int, mine: Descriptions) -> list[st
     return json.loads(heard)[1:] if heard else None
 
 
-def describe_model(core: "Wrapper", scan: ParameterScan, options: Options) -> Descriptions:
+def describe_model(
+    core: "Wrapper", indices: Indices, experts: Experts, options: Options
+) -> Descriptions:
     """All that the first layout of the buckets depends on."""
-    slotted, signatures = set(scan.dense_trainable), core.signatures()
+    slotted, signatures = set(indices.slotted), core.signatures()
     forms = [
         ("the argument bucket_cap_mb", f"{list(options.bucket_bytes) or None} bytes"),
         ("the argument reduce_dtype", str(options.reduce_dtype)),
     ]
-    for at, (name, _) in enumerate(scan.named):
-        kind = "" if at in slotted else ", frozen or sparse"
-        forms.append((f"parameter {name!r}", signatures[at] + kind))
+    for at, (name, _) in enumerate(indices.named):
+        if name and not experts.ranks_of(name):
+            form = signatures[at] + ("" if at in slotted else ", frozen or sparse")
+        else:  # Each group has compared the rest of its own experts.
+            form = f"an expert on {signatures[at].partition(' on ')[2]}"
+        forms.append((f"parameter {name!r}", form))
     return forms
 
 
@@ -62,10 +70,16 @@ def check_same_model(core: "Wrapper", rank: int, mine: Descriptions) -> None:
         theirs = f"{label} ({form})" if label else "nothing"
         ours = f"{other_label} ({other_form})" if other_label else "nothing"
         detail = f"{first} has {theirs} where {other} has {ours}"
-    raise SyncError(
-        f"FlexDDP expects same model across all ranks, but {detail}. Build the model alike on "
-        "every rank, or list what differs in its _ddp_params_and_buffers_to_ignore"
+    cure = (
+        "Build the model alike on every rank, and put experts in expert_groups. Other tensors that "
+        "differ belong in its _ddp_params_and_buffers_to_ignore"
     )
+    if "(shard " in form and label == other_label:
+        cure = (
+            "Pass the data-parallel ranks, which hold the same shard, as process_group, or for an "
+            "expert in expert_groups. To shard over those ranks, use flexreduce.fully_shard"
+        )
+    raise SyncError(f"FlexDDP expects same model across all ranks, but {detail}. {cure}")
 
 
 def check_same_copy(core: "Wrapper", rank: int, position: int, count: int) -> None:
@@ -84,6 +98,7 @@ def check_same_copy(core: "Wrapper", rank: int, position: int, count: int) -> No
 
 
 def _digest(tensor: torch.Tensor) -> str:
+    tensor = local_shard(tensor)
     if is_dispatch_subclass(tensor):
         plain = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
         tensor = plain.copy_(tensor.detach())
@@ -93,16 +108,43 @@ def _digest(tensor: torch.Tensor) -> str:
 
 
 def check_same_values(
-    core: "Wrapper", rank: int, parameters: Iterable[tuple[str, torch.Tensor]]
+    core: "Wrapper", rank: int, parameters: Iterable[tuple[str, torch.Tensor]], experts: Experts
 ) -> None:
-    digests = [(name, _digest(tensor)) for name, tensor in parameters]
-    if difference := _first_difference(core, rank, digests):
+    others, by_group = experts.split(parameters)
+    drifted = ""
+    if difference := _first_difference(core, rank, [(name, _digest(t)) for name, t in others]):
         first, name, _, other, other_name, _ = difference
-        raise SyncError(
-            f"the replicas have drifted: parameter {name or other_name!r} differs between {first} "
-            f"and {other}. Look for a backward that bypassed the wrapper or ran under no_sync(), "
-            "and for an update that only some ranks made"
+        drifted = f"parameter {name or other_name!r} differs between {first} and {other}"
+    elif experts.example:
+        mine = (
+            f"parameter {name!r} differs within the expert group {list(ranks)}\t{_digest(tensor)}\n"
+            for ranks, named in by_group.items()
+            for name, tensor in named
         )
+        heard = Counter(
+            line.split("\t")[0] for line in core.exchange_lines("".join(mine)).splitlines()
+        )
+        drifted = next((text for text, digests in heard.items() if digests > 1), "")
+    if drifted:
+        raise SyncError(
+            f"the replicas have drifted: {drifted}. Look for a backward that bypassed the wrapper "
+            "or ran under no_sync(), and for an update that only some ranks made"
+        )
+
+
+def copy_experts_from_first_ranks(
+    experts: Experts,
+    named: Iterable[tuple[str, torch.Tensor]],
+    comm_device: torch.device,
+    bucket_bytes: int,
+) -> list[torch.Tensor]:
+    """A collective on each expert group. Returns the tensors that are no experts."""
+    others, by_group = experts.split(named)
+    for ranks, own in by_group.items():
+        if len(ranks) > 1:
+            tensors = [tensor.detach() for _, tensor in own]
+            copy_from_rank(experts.groups[ranks], comm_device, tensors, bucket_bytes, 0)
+    return [tensor for _, tensor in others]
 
 
 # pybind11 skips a Python group's own `broadcast` while a function of that name has the group as its
@@ -115,6 +157,7 @@ def copy_from_rank(
     source: int,
 ) -> None:
     """NCCL carries no CPU tensor, and a bound group serves one GPU, so some are copied first."""
+    tensors = [local_shard(each) for each in tensors]
     serves_every_card = group.bound_device_id is None
     carried = [
         each if serves_every_card and each.device.type == comm_device.type else each.to(comm_device)

@@ -121,9 +121,21 @@ def _confirm_sharding(is_ours: bool) -> None:
 
 def patch_sharding() -> None:
     """Patch FSDP for good. ``_startup`` calls this as soon as torch has imported it."""
-    from flexreduce.integrations.sharding_patch import ShardingPatch
+    from flexreduce.integrations.sharding_patch import IN_FSDP, ShardingPatch
 
-    ShardingPatch(_confirm_sharding)
+    ShardingPatch(_confirm_sharding, IN_FSDP)
+
+
+def patch_replicate_with_fsdp() -> None:
+    from flexreduce.integrations.sharding_patch import IN_REPLICATE, ShardingPatch
+
+    ShardingPatch(_confirm_sharding, IN_REPLICATE)
+
+
+def patch_replicate() -> None:
+    from flexreduce.integrations import patching
+
+    patching.patch_replicate()
 
 
 def patch_ddp() -> None:

@@ -13,6 +13,7 @@ from typing import Any, ClassVar
 from torch.nn.parallel.distributed import DistributedDataParallel
 
 from flexreduce._torch.patches import Patch
+from flexreduce.integrations import replicate_patch
 from flexreduce.integrations.sharding_patch import ShardingPatch
 
 
@@ -64,6 +65,14 @@ class ConstructorPatch:
         ConstructorPatch.current_options = self._outer_options
 
 
+def patch_replicate(on_use: Callable[[], None] = lambda: None) -> Callable[[], None]:
+    """Modules that are replicated from now on get the current options. The result undoes it."""
+    options = ConstructorPatch.current_options
+    return replicate_patch.patch_replicate(
+        lambda: ConstructorPatch(options, on_wrap=lambda wrapper: None).undo, on_use
+    )
+
+
 class _PatchForChildren:
     """Patches each process that `multiprocessing` spawns, for as long as that lives.
 
@@ -84,19 +93,22 @@ class _PatchForChildren:
         self._config[self._KEY] = self._outer
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"_options": self._options}
+        # They name this process's modules and groups, which a child does not have.
+        return {"_options": {**self._options, "expert_groups": None}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         ConstructorPatch(self._options, on_wrap=lambda wrapper: None)
         ShardingPatch(on_shard=lambda is_ours: None)
+        patch_replicate()
 
 
 @contextmanager
 def patch(**options: Any) -> Iterator[None]:
     """Within the block, every new DistributedDataParallel, in any thread, is a FlexDDP.
 
-    A module that torch's ``fully_shard`` shards in it is as if ``flexreduce.fully_shard`` had.
+    A module that torch's ``fully_shard`` shards in it is as if ``flexreduce.fully_shard`` had, and
+    both of torch's composable ``replicate`` functions are reached too.
     Ranks that the block spawns, as Lightning's ``ddp_spawn`` does, are patched too.
 
     Put it around the call that wraps the model, such as ``Trainer.train()`` or
@@ -111,6 +123,7 @@ def patch(**options: Any) -> Iterator[None]:
         undoing.callback(watch.stop)
         undoing.callback(ConstructorPatch(options, watch.note_use).undo)
         undoing.callback(ShardingPatch(watch.note_use).undo)
+        undoing.callback(patch_replicate(watch.note_use))
         undoing.callback(_PatchForChildren(ConstructorPatch.current_options).undo)
         yield
     watch.warn_if_unused()

@@ -66,21 +66,34 @@ class MeshChannel:
         self._groups = groups
         # torch's fake backend lets one process pose as a whole job, so it has no peers to ask.
         real = [group for group in groups if dist.get_backend(group) != "fake"]
-        self._clients = {group: self._connect(group, comm_device) for group in real}
+        self._clients = {group: self._connect(group, watches_device=True) for group in real}
+        self._subgroups: dict[frozenset[int], list[ChannelClient]] = {
+            self.ranks: list(self._clients.values())
+        }
         self._is_tracking = False
 
-    def _connect(self, group: dist.ProcessGroup, comm_device: torch.device) -> "ChannelClient":
+    def _connect(self, group: dist.ProcessGroup, watches_device: bool) -> "ChannelClient":
+        comm_device = self.comm_device
         # A FlexDDP leaves exchanges running during backward, so its connection cannot be shared.
         connection = Connection(group)
         connection.open(group, comm_device)
         stall_seconds = Options().with_defaults().stall_seconds
         assert stall_seconds is not None
-        abort_watch.watch(group, comm_device, connection, stall_seconds)
+        if watches_device:
+            abort_watch.watch(group, comm_device, connection, stall_seconds)
         reporter = _Reporter(
             RollCall(group, comm_device, connection, stall_seconds), comm_device, self.waiting
         )
         client: ChannelClient = load().ChannelClient(connection.core, group, comm_device, reporter)
         return client
+
+    def connect_subgroup(self, members: frozenset[int], group: dist.ProcessGroup) -> None:
+        """A collective on that group, the first time. The mesh's own watch sees its collectives."""
+        if members not in self._subgroups:
+            has_peers = bool(self._clients)
+            self._subgroups[members] = (
+                [self._connect(group, watches_device=False)] if has_peers else []
+            )
 
     @property
     def has_destroyed_group(self) -> bool:
@@ -114,13 +127,13 @@ class MeshChannel:
             self.break_down(error)
             raise
 
-    def exchange(self, line: str) -> Sequence[str]:
-        """The distinct lines of all ranks, in the same order on each."""
+    def exchange(self, line: str, members: frozenset[int] | None = None) -> Sequence[str]:
+        """The distinct lines of all ranks, or of a connected subgroup, in one order on each."""
         if self.breakdown is not None:
             raise RankLostError(f"this sharded model cannot go on, since {self.breakdown}")
         lines = line + "\n"
         try:
-            for client in self._clients.values():
+            for client in self._subgroups[members or self.ranks]:
                 lines = client.exchange_lines(lines)
         except BaseException as error:
             self.break_down(error)
@@ -135,7 +148,7 @@ class MeshChannel:
         if not isinstance(error, RankLostError):
             cause = f"{type(error).__name__}: {error}".splitlines()[0]
             self.breakdown = f"rank {dist.get_rank()} stopped while synchronising: {cause}"
-        for client in self._clients.values():
+        for client in (each for clients in self._subgroups.values() for each in clients):
             client.give_up(self.breakdown)
         self.end_tracking()
 

@@ -35,12 +35,13 @@ def _describe(root: ModuleState, ranks: frozenset[int]) -> list[str]:
     rows = [(number, *each) for number, state in states for each in named_shards(state)]
     meshes = {shard.device_mesh for _, _, shard in rows}
     whole_meshes = {mesh for mesh in meshes if ranks_of(mesh) == ranks}
-    return [
+    lines = [
         f"'{name}' of shape {tuple(shard.shape)} in unit {number}"
         if shard.device_mesh in whole_meshes
-        else f"a parameter on a sub-mesh in unit {number}"
+        else f"parameters on a sub-mesh in unit {number}"
         for number, name, shard in rows
     ]
+    return list(dict.fromkeys(lines))
 
 
 def check_same_on_every_rank(root: ModuleState | None, channel: MeshChannel) -> None:

@@ -98,8 +98,10 @@ class MeshModels:
             return
         waiting = self.channel.waiting
         waiting.group, waiting.call = group, call
-        if phase is not Phase.OUTSIDE:
+        if phase is not Phase.OUTSIDE and call is WRAPPER_STEP:
             self.negotiator.meet(mine._replace(phase=phase), members)
+        elif phase is not Phase.OUTSIDE:
+            self.negotiator.meet_in_pass(mine, members, group)
         # Outside a pass, the ranks that are not in the group may never post a request.
         elif members == self.channel.ranks and self._exist_on_any_rank:
             self._meet_outside_pass(mine)

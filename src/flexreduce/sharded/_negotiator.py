@@ -1,6 +1,8 @@
 """Posts this rank's requests, and serves those of its peers until its own is met."""
 
+import functools
 import logging
+import operator
 import weakref
 import zlib
 from collections.abc import Callable, Iterable, Sequence
@@ -12,7 +14,9 @@ import torch.distributed as dist
 from flexreduce._torch.fsdp_unit import GatherOptions, Unit
 from flexreduce.sharded import _meeting
 from flexreduce.sharded._channel import MeshChannel
+from flexreduce.sharded._recordings import Step
 from flexreduce.sharded._requests import (
+    Collective,
     Gather,
     Need,
     Operation,
@@ -25,6 +29,7 @@ from flexreduce.sharded._requests import (
 from flexreduce.sharded._runner import Blocked, Runner
 
 _LOG = logging.getLogger("flexreduce")
+_SUB_MESH = "on sub-mesh"
 
 
 class _Outcome(NamedTuple):
@@ -47,11 +52,13 @@ class Negotiator:
         self._phase_of_named_pass = Phase.OUTSIDE
         self._model_of_new_pass = ""  # Until this rank's first request in that pass.
         self._use_digest = 0
+        self._groups_of_pass: dict[frozenset[int], dist.ProcessGroup] = {}  # The user's.
 
     def add_unit(self, unit: Unit) -> None:
         unit.number = len(self._positions)
         self.units[unit.number] = unit
         self._positions.append(unit.number)
+        self.runner.add_unit(unit)
 
     def begin_pass(self, phase: Phase, model: str = "") -> None:
         """A pass with no model has no recording."""
@@ -62,6 +69,7 @@ class Negotiator:
     def leave_pass(self) -> None:
         self.phase, self._model_of_new_pass = Phase.OUTSIDE, ""
         self._stepped_in_backward.clear()
+        self._groups_of_pass.clear()
         self.runner.leave_pass()
         for unit in self.units.values():
             unit.watch_shards_of_gathered_copy()
@@ -114,7 +122,7 @@ class Negotiator:
     def reduce(self, unit: Unit, present: int) -> None:
         unit.finish_tensor_parallel_sums()
         mine = Reduce(unit.number, present, unit.all_reduce_grads)
-        ran: Sequence[Operation] = ()
+        ran: Sequence[Step] = ()
         while not any(isinstance(each, Reduce) and each.unit == unit.number for each in ran):
             if self.runner.is_replaying:
                 ran = [self.runner.replay_next(mine)]
@@ -141,6 +149,18 @@ class Negotiator:
         self.leave_pass()
         return all(request.need is Need.OVERLAP for request in requests)
 
+    def meet_in_pass(
+        self, mine: Request, members: frozenset[int], group: dist.ProcessGroup
+    ) -> None:
+        """Returns when this rank may issue its collective. In a recording only `members` meet."""
+        # Connecting the members takes a collective on their group, which must hold no other rank.
+        can_connect = members == self.channel.ranks or len(members) == group.size()
+        mine = mine._replace(phase=self.phase, can_be_recorded=can_connect)
+        self._groups_of_pass.setdefault(members, group)
+        while not self.runner.replay_up_to(Collective(members), mine.subject):
+            if self._ask(mine, members=members).may_go:
+                return self.runner.recordings.record(Collective(members))
+
     def meet(self, mine: Request, members: frozenset[int] = frozenset()) -> Sequence[Request]:
         """Serves until this rank may issue its collective, among `members`, or may end its pass."""
         self.runner.finish_replay()
@@ -148,9 +168,6 @@ class Negotiator:
             self.runner.wanted.clear()
         while not (outcome := self._ask(mine, members=members)).may_go:
             pass
-        if any(request.has_departed for request in outcome.requests):
-            for unit in self.units.values():  # That rank may only have given its shard.
-                unit.was_gathered_by_all_ranks = False
         return outcome.requests
 
     def end_reducing(self, requests: Sequence[Request]) -> list[Unit]:
@@ -171,15 +188,40 @@ class Negotiator:
         self, mine: Request, needed: Unit | None = None, members: frozenset[int] = frozenset()
     ) -> _Outcome:
         mine = self._complete(mine, needed)
-        lines = self.channel.exchange(mine.encode())
+        own_lines = [mine.encode(), *(self._sub_mesh_line(each) for _, each in mine.reduces)]
+        heard = self.channel.exchange("\n".join(filter(None, own_lines)))
+        lines = [line for line in heard if not line.startswith(_SUB_MESH)]
         requests = [mine] if len(lines) == 1 else [Request.decode(line) for line in lines]
+        if any(request.has_departed for request in requests):
+            for unit in self.units.values():  # That rank may only have given its shard.
+                unit.was_gathered_by_all_ranks = False
         if len(requests) > 1:
             self._leave_symmetric_memory()
             self.runner.lookahead.note_different_requests()
-        return self.runner.in_step_with_peers(self._serve, mine, requests, members)
+        return self.runner.in_step_with_peers(self._serve, mine, requests, members, heard)
+
+    # On each sub-mesh, a unit's number stands for other experts. So the gradients that a rank has
+    # count only there. They go on a line of their own, which lets the requests still be equal.
+
+    def _sub_mesh_line(self, reduce: Reduce) -> str:
+        first_rank = self.runner.sub_meshes.get(reduce.unit)
+        return (
+            "" if first_rank is None else f"{_SUB_MESH} {reduce.unit} {first_rank}:{reduce.present}"
+        )
+
+    def _on_own_sub_mesh(self, operation: Operation, heard: Sequence[str]) -> Operation:
+        if not isinstance(operation, Reduce) or operation.unit not in self.runner.sub_meshes:
+            return operation
+        own = self._sub_mesh_line(operation).partition(":")[0]
+        held = (int(bits) for key, _, bits in (line.partition(":") for line in heard) if key == own)
+        return operation._replace(present=functools.reduce(operator.or_, held, 0))
 
     def _serve(
-        self, mine: Request, requests: Sequence[Request], members: frozenset[int]
+        self,
+        mine: Request,
+        requests: Sequence[Request],
+        members: frozenset[int],
+        heard: Sequence[str],
     ) -> _Outcome:
         recordings = self.runner.recordings
         if new := [r.subject for r in requests if r.need is Need.NEW_MODEL]:
@@ -191,11 +233,15 @@ class Negotiator:
         if len(requests) > 1 or not self._fits_a_recording(mine):
             recordings.abandon_pass()
         elif mine.need is Need.END:
-            recordings.end_pass()
+            for each in self._groups_of_pass.items() if recordings.end_pass() else ():
+                self.channel.connect_subgroup(*each)
         elif mine.pass_name and (recording := recordings.open_pass(mine.pass_name)):
-            self.runner.begin_replay((operation, self._unit(operation)) for operation in recording)
+            self.runner.begin_replay(
+                (step, None if isinstance(step, Collective) else self._unit(step))
+                for step in recording
+            )
             return _Outcome(requests)
-        operations = choose_operations(requests)
+        operations = [self._on_own_sub_mesh(each, heard) for each in choose_operations(requests)]
         for operation in operations:
             self._run(operation, all(operation in request.operations for request in requests))
         may_go = len(requests) == 1 or self._may_go(mine, requests, members)
@@ -219,8 +265,8 @@ class Negotiator:
         # A backward may begin in a frozen model and go on to reduce. The next one that begins
         # alike may not, and could then not take back the zeros that a recording had reduced.
         has_same_phase = unanimous.phase is self._phase_of_named_pass
-        is_regular = unanimous.need is not Need.COLLECTIVE and not unanimous.has_departed
-        return has_same_phase and is_regular
+        is_regular = unanimous.need is not Need.COLLECTIVE or unanimous.can_be_recorded
+        return has_same_phase and is_regular and not unanimous.has_departed
 
     def _run(self, operation: Operation, is_for_all_ranks: bool) -> None:
         unit, steps_before = self._unit(operation), self.optimizer_steps
@@ -244,11 +290,12 @@ class Negotiator:
         request = request._replace(
             gathers=gathers,
             optimizer_steps=self.optimizer_steps,
-            has_departed=self.runner.has_departed,
+            has_departed=self.runner.has_departed
+            or (request.need is Need.END and self.runner.recordings.has_other_groups_than_before),
             use_digest=self._use_digest,
         )
         model, self._model_of_new_pass = self._model_of_new_pass, ""
-        if model and request.need in (Need.GATHER, Need.REDUCE):
+        if model and (request.need in (Need.GATHER, Need.REDUCE) or request.can_be_recorded):
             return request._replace(pass_name=self._name_pass(model, request))
         return request
 

@@ -60,6 +60,12 @@ class Reduce(NamedTuple):
 Operation = Gather | Reduce
 
 
+class Collective(NamedTuple):
+    """The place of one of the user's collectives in a recording."""
+
+    members: frozenset[int]  # Those of the model's ranks that take part with this one.
+
+
 class Request(NamedTuple):
     phase: Phase
     need: Need
@@ -75,6 +81,7 @@ class Request(NamedTuple):
     has_departed: bool = False  # From the recording that this pass has replayed.
     # With symmetric memory, this makes requests differ if the ranks used units in other orders.
     use_digest: int = 0
+    can_be_recorded: bool = False  # For a collective.
 
     @property
     def operations(self) -> list[Operation]:

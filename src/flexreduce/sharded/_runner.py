@@ -9,12 +9,13 @@ import torch
 
 from flexreduce._build import load
 from flexreduce._torch.fsdp_unit import GatherOptions, Unit
-from flexreduce.sharded._channel import MeshChannel
+from flexreduce.sharded._channel import MeshChannel, ranks_of
 from flexreduce.sharded._lookahead import Lookahead
-from flexreduce.sharded._recordings import Recordings
-from flexreduce.sharded._requests import Gather, Operation, Reduce
+from flexreduce.sharded._recordings import Recordings, Step
+from flexreduce.sharded._requests import Collective, Gather, Operation, Reduce
 
 _Result = TypeVar("_Result")
+_PASSES_BY = "no collective"
 
 
 class Blocked:
@@ -48,10 +49,16 @@ class Runner:
         # By unit number: the gradients to which this rank has added something in this pass.
         self.contributed: dict[int, int] = {}
         self._channel = channel
-        self._to_replay: deque[tuple[Operation, Unit]] = deque()  # The rest of that recording.
+        self._to_replay: deque[tuple[Step, Unit | None]] = deque()  # The rest of that recording.
+        # By unit number, if only some ranks reduce the unit together: the first of those.
+        self.sub_meshes: dict[int, int] = {}
         self._made_by_replay: dict[Unit, int] = {}  # Gradients that were None before it ran.
         # By FSDP2's communication context: the end of the last gather that ran for other ranks.
         self._given: dict[Any, torch.Event | None] = {}
+
+    def add_unit(self, unit: Unit) -> None:
+        if (ranks := ranks_of(unit.mesh_info.mesh)) != self._channel.ranks:
+            self.sub_meshes[unit.number] = min(ranks)
 
     def in_step_with_peers(self, action: Callable[..., _Result], *arguments: Any) -> _Result:
         """Peers are about to issue the same collectives, so an error here is theirs too."""
@@ -115,7 +122,7 @@ class Runner:
     def is_replaying(self) -> bool:
         return bool(self._to_replay)
 
-    def begin_replay(self, recording: Iterable[tuple[Operation, Unit]]) -> None:
+    def begin_replay(self, recording: Iterable[tuple[Step, Unit | None]]) -> None:
         self._to_replay.extend(recording)
 
     def prefetch_if_recorded(self, unit: Unit) -> None:
@@ -126,8 +133,13 @@ class Runner:
         ):
             self.replay_next()
 
-    def replay_next(self, mine: Reduce | None = None) -> Operation:
+    def replay_next(self, mine: Reduce | None = None) -> Step:
         operation, unit = self._to_replay.popleft()
+        if isinstance(operation, Collective):
+            self._meet_members(operation, _PASSES_BY)
+            self.has_departed = True
+            return operation
+        assert unit is not None
         if isinstance(operation, Reduce):
             made = operation.present & unit.without_sharded_gradient()
             self._made_by_replay[unit] = self._made_by_replay.get(unit, 0) | made
@@ -136,16 +148,36 @@ class Runner:
         self.in_step_with_peers(self.run, operation, unit)
         return operation
 
+    def replay_up_to(self, collective: Collective, label: str) -> bool:
+        """Returns whether all its members are about to issue it. If not, the recording is over."""
+        while self._to_replay:
+            if self._to_replay[0][0] != collective:
+                self.replay_next()
+                continue
+            self._to_replay.popleft()
+            if self._meet_members(collective, label):
+                return True
+            self.has_departed = True
+        return False
+
+    def _meet_members(self, collective: Collective, label: str) -> bool:
+        self.recordings.record(collective)
+        return len(self.in_step_with_peers(self._channel.exchange, label, collective.members)) == 1
+
     def finish_replay(self) -> None:
         while self._to_replay:
             self.replay_next()
 
     def clear_gradients_that_no_rank_had(self) -> None:
         """An exchange. A wrong recording may have reduced nothing but zeros for some parameters."""
-        mine = " ".join(f"{number}:{bits}" for number, bits in self.contributed.items())
-        anywhere: dict[int, int] = {}
+
+        def key(number: int) -> str:
+            return f"{number}/{self.sub_meshes.get(number)}"
+
+        mine = " ".join(f"{key(number)}:{bits}" for number, bits in self.contributed.items())
+        anywhere: dict[str, int] = {}
         for entry in " ".join(self._channel.exchange(mine)).split():
-            number, bits = map(int, entry.split(":"))
-            anywhere[number] = anywhere.get(number, 0) | bits
+            unit_key, bits = entry.split(":")
+            anywhere[unit_key] = anywhere.get(unit_key, 0) | int(bits)
         for unit, made in self._made_by_replay.items():
-            unit.clear_sharded_gradients(made & ~anywhere[unit.number])
+            unit.clear_sharded_gradients(made & ~anywhere[key(unit.number)])

@@ -49,6 +49,10 @@ def run_hidden_sitecustomize() -> None:
         spec.loader.exec_module(importlib.util.module_from_spec(spec))
 
 
-sys.meta_path.insert(0, PatchOnImport("torch.nn.parallel.distributed", "patch_ddp"))
-sys.meta_path.insert(0, PatchOnImport("torch.distributed.fsdp", "patch_sharding"))
+sys.meta_path[:0] = [
+    PatchOnImport("torch.nn.parallel.distributed", "patch_ddp"),
+    PatchOnImport("torch.distributed.fsdp", "patch_sharding"),
+    PatchOnImport("torch.distributed._composable.replicate", "patch_replicate"),
+    PatchOnImport("torch.distributed._composable.replicate_with_fsdp", "patch_replicate_with_fsdp"),
+]
 run_hidden_sitecustomize()
