@@ -1,7 +1,7 @@
 """Full-size language models for `benchmarks.step_time`. Attention's scores are left out."""
 
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from functools import partial
 
@@ -28,10 +28,20 @@ class Workload:
     drop: Drop = Drop.NONE
     tasks: int = 0  # Heads of two layers each, of which a rank runs one.
     micro_batches: int = 1
+    # These are for benchmarks/mesh_workloads.py.
+    tensor_parallel: int = 1  # The ranks over which each layer is split.
+    expert_parallel: int = 1  # The same for each layer's experts.
+    experts: int = 0  # In each layer. A token goes to two.
+    idle_experts: bool = False  # Each step, half of them get no token on any rank.
+    stacks_experts: bool = False  # In one tensor, as Transformers 5 does.
 
     @property
     def has_unused_parameters(self) -> bool:
-        return self.drop is not Drop.NONE or self.tasks > 0
+        return (
+            self.drop is not Drop.NONE
+            or self.tasks > 0
+            or (self.idle_experts and not self.stacks_experts)
+        )
 
     def words(self, rank: int, step: int) -> Tensor:
         """Each rank draws its own, by Zipf's law."""
@@ -47,6 +57,7 @@ class Workload:
         return layers, dice.randrange(self.tasks or 1)
 
 
+_EXPERTS = Workload(hidden=4096, depth=8, vocabulary=32000, experts=16, expert_parallel=4)
 WORKLOADS = {
     "dense": Workload(),
     "small": Workload(width=768, hidden=2048, depth=12, vocabulary=30522, tokens=8192),
@@ -55,6 +66,10 @@ WORKLOADS = {
     "layerdrop-by-rank": Workload(drop=Drop.BY_RANK),
     "tasks": Workload(width=1024, hidden=4096, depth=12, vocabulary=32000, tasks=16),
     "wide": Workload(width=4096, hidden=14336, depth=8, vocabulary=32000, tokens=2048),
+    "experts": _EXPERTS,
+    "experts-half-idle": replace(_EXPERTS, idle_experts=True),
+    "stacked-half-idle": replace(_EXPERTS, idle_experts=True, stacks_experts=True),
+    "tensor-parallel": Workload(tensor_parallel=2),
 }
 
 
@@ -71,8 +86,10 @@ class Block(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         h = self.norms[0](x)
         x = x + self.out(self.query(h) * (self.key(h) * self.value(h)).repeat(1, 4))
-        h = self.norms[1](x)
-        return x + self.down(functional.silu(self.gate(h)) * self.up(h))
+        return x + self.feed_forward(self.norms[1](x))
+
+    def feed_forward(self, h: Tensor) -> Tensor:
+        return self.down(functional.silu(self.gate(h)) * self.up(h))
 
 
 class Model(nn.Module):

@@ -27,6 +27,7 @@ from torch.distributed import fsdp
 from torch.nn.parallel import DistributedDataParallel
 
 import flexreduce
+from benchmarks import mesh_workloads
 from benchmarks.card_workloads import WORKLOADS, Model, Workload
 from emulator.counters import IS_EMULATED, count
 
@@ -73,8 +74,16 @@ def without_sync(model: Any) -> Iterator[None]:
 
 def train(work: Workload, rival: str, rank: int) -> Figures:
     with torch.device("cuda"):
-        model = RIVALS[rival](Model(work), work)
-    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+        is_on_mesh = work.experts or work.tensor_parallel > 1
+        model = (mesh_workloads.RIVALS if is_on_mesh else RIVALS)[rival](Model(work), work)
+    clip = getattr(
+        model, "clip_grad_norm_", partial(nn.utils.clip_grad_norm_, [*model.parameters()])
+    )
+    # A fused step takes either DTensors or plain tensors.
+    kinds = dict.fromkeys(map(type, model.parameters()))
+    groups = [{"params": [p for p in model.parameters() if type(p) is kind]} for kind in kinds]
+    optimizer = torch.optim.AdamW(groups, fused=True)
+    rank //= work.tensor_parallel
     words = [work.words(rank, step).cuda() for step in range(WARM_UP_STEPS + TIMED_STEPS)]
 
     def run_step(step: int) -> None:
@@ -83,7 +92,7 @@ def train(work: Workload, rival: str, rank: int) -> Figures:
                 with torch.autocast("cuda", torch.bfloat16):
                     loss = model(words[step], *work.layers_and_task(rank, step))
                 loss.backward()
-        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        clip(1.0)
         optimizer.step()
         optimizer.zero_grad()
 

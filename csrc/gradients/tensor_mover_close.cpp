@@ -289,7 +289,7 @@ void TensorMover::keep_leftovers() {
       parameter.is_fresh = false;
     }
     if (!entry.is_published || !entry.rest.defined() || !parameter.grad().defined()) continue;
-    if (!entry.sent.defined() && !parameter.is_fresh) {
+    if (!entry.sent.defined() && !parameter.is_fresh && !entry.rest.is_sparse()) {
       parameter.set_grad(entry.rest.add_(parameter.grad()));
     } else {
       parameter.grad().add_(entry.rest);

@@ -60,3 +60,17 @@ def test_the_sharded_example_learns(tmp_path):
 def test_the_demo_shows_native_ddps_error(tiny_gpt2):
     output = torchrun(*tiny_gpt2, "--wrapper", "ddp", succeeds=False)
     assert "Expected to mark a variable ready only once" in output
+
+
+@pytest.mark.slow
+def test_the_experts_learn_alike_when_replicated_and_when_sharded():
+    pattern = r"Held-out loss: (.*) -> (.*)\n.*: (.*)%"
+    outputs = [
+        torchrun(
+            EXAMPLES / "experts.py", "--steps", 20, "--rows", 1, "--experts", 32, *more, ranks=4
+        )
+        for more in ([], ["--sharded"])
+    ]
+    replicated, sharded = ([*map(float, re.search(pattern, each).groups())] for each in outputs)
+    before, after, idle = replicated
+    assert after < before - 1 and idle > 0 and sharded == pytest.approx(replicated, rel=0.02)

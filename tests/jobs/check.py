@@ -1,7 +1,7 @@
 """Runs a drawn job in real ranks, and compares it with a replay that never sees a wrapper.
 
-As a program, which `make jobs` runs, it takes the first seed, the number of jobs, and "sharded" for
-those of sharded.py. It runs them on cards if there are any.
+As a program, which `make jobs` runs, it takes the first seed, the number of jobs, and "sharded" or
+"meshes" for the jobs of that file. It runs them on cards if there are any.
 """
 
 import copy
@@ -23,7 +23,7 @@ from emulator.counters import allow_faults_from_now_on
 from flexreduce import FlexDDP, SyncError
 from flexreduce._build import load
 from gpu.devices import CARDS, Setup, on_devices
-from jobs import sharded
+from jobs import meshes, sharded
 from jobs.draw import draw_job
 from jobs.program import Program, Stack
 from support.cases import WIDTH
@@ -33,7 +33,7 @@ from support.oracle import ROUNDING_NOISE, gradients_of, mean_of, set_gradients,
 from support.ranks import run_ranks
 
 EXPECTED_WARNINGS = ("could not connect", "are now averaged too", "the buffers 'cache'")
-SHARDED_JOBS_AT_ONCE = 100
+JOBS_AT_ONCE = 100
 
 
 class JobLost(Exception):
@@ -229,6 +229,14 @@ def check_sharded_jobs(seeds, run=on_cpus):
     return Counter({"jobs passed": len(seeds)})
 
 
+def check_mesh_jobs(seeds, run=on_cpus):
+    """The same for jobs on meshes. Only 8 ranks can have replicas of experts and of shards too."""
+    for world in (4, 8):
+        if own := [seed for seed in seeds if (8 if seed % 10 == 9 else 4) == world]:
+            run(partial(meshes.train, own), world, 2 * len(own))
+    return Counter({"jobs passed": len(seeds)})
+
+
 def check_job(seed, run=on_cpus):
     """Returns how many of its steps ended in each way."""
     job, endings = draw_job(seed), Counter()
@@ -249,13 +257,16 @@ if __name__ == "__main__":
     import conftest  # noqa: F401  It loads, before any fork, what every rank needs.
 
     first_seed, count = map(int, sys.argv[1:3])
-    is_sharded, run = sys.argv[3:] == ["sharded"], on_cards if CARDS else on_cpus
+    check_many = {"": None, "sharded": check_sharded_jobs, "meshes": check_mesh_jobs}[
+        "".join(sys.argv[3:])
+    ]
+    run = on_cards if CARDS else on_cpus
     seeds, total = range(first_seed, first_seed + count), Counter()
-    size = SHARDED_JOBS_AT_ONCE if is_sharded else 1
+    size = JOBS_AT_ONCE if check_many else 1
     for start in range(0, count, size):
         try:
-            if is_sharded:
-                total += check_sharded_jobs(seeds[start : start + size], run)
+            if check_many:
+                total += check_many(seeds[start : start + size], run)
             else:
                 total += check_job(seeds[start], run) + Counter(["jobs passed"])
         except AssertionError as error:

@@ -24,6 +24,11 @@ def test_sharded_jobs(seeds):
     check.check_sharded_jobs(seeds)
 
 
+@pytest.mark.parametrize("seeds", [range(8), slow(range(8, 60))], ids=str)
+def test_jobs_on_meshes(seeds):
+    check.check_mesh_jobs(seeds)
+
+
 def test_the_sample_has_every_ending():
     phases = [phase for seed in range(60) for phase in draw.draw_job(seed).phases]
     endings = {step.ending for phase in phases for step in phase.steps}

@@ -32,7 +32,8 @@ NEEDED = {
         _all_gather_comm _all_gather_result _init_mp_dtypes _module_fqn _partial_reduce_output
         _reduce_scatter_comm _reduce_scatter_process_group _to_sharded _training_state
         _wait_for_post_backward all_reduce_grads comm_ctx device device_handle fsdp_params
-        is_sharded is_sharded_post_forward is_unsharded mesh_info post_backward
+        gradient_divide_factor is_sharded is_sharded_post_forward is_unsharded
+        mesh_info post_backward
         post_forward_mesh_info reduce_grads reduce_scatter_unused_params reshard
         reshard_after_backward unshard unshard_async_op unshard_in_backward use_training_state
         wait_for_unshard

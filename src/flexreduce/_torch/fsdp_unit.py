@@ -351,6 +351,9 @@ class Unit(FSDPParamGroup):
                 stack.enter_context(
                     _Replaced(self.comm_ctx, reduce_scatter_max_input_buffers=buffers)
                 )
+            if self._would_divide_twice:
+                self._divide_gradients(included)
+                stack.enter_context(_Replaced(self, gradient_divide_factor=None))
             # The unit may be in the middle of its own backward on this rank.
             stack.enter_context(
                 _Replaced(
@@ -364,6 +367,24 @@ class Unit(FSDPParamGroup):
             )
             super().post_backward()
         self._awaiting_all_reduce = 0 if self._partial_reduce_output is None else present
+
+    @property
+    def _would_divide_twice(self) -> bool:
+        """torch 2.13 can, if there is no reduce-scatter, as for an expert that one rank holds."""
+        if self.gradient_divide_factor is None or torch.__version__ >= (2, 16):
+            return False
+        return not isinstance(self.mesh_info, FSDPMeshInfo) or self.mesh_info.shard_mesh_size == 1
+
+    def _divide_gradients(self, params: list[FSDPParam]) -> None:
+        """By what is left of the factor after FSDP2's own mean."""
+        rest = cast(float, self.gradient_divide_factor) / getattr(
+            self.mesh_info, "replicate_mesh_size", 1
+        )
+        for param in params:
+            if (accumulated := _accumulated_grad(param)) is not None:
+                param.unsharded_accumulated_grad = accumulated / rest
+            if (grad := param._unsharded_param.grad) is not None:
+                param._unsharded_param.grad = grad / rest
 
     @staticmethod
     @contextlib.contextmanager
