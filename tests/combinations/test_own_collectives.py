@@ -173,18 +173,18 @@ def test_a_collective_in_a_checkpoint_around_the_wrapper_on_one_rank(rank: Rank)
             train(rank, model, step)
 
 
-def test_a_subgroups_collective_holds_buckets_for_a_while(monkeypatch):
+def test_a_send_that_is_received_outside_backward_holds_buckets_for_a_while(monkeypatch):
     def body(rank: Rank) -> list[bool]:
-        model, pair = rank.wrap(Stack()), dist.new_group([0, 1])
-
-        def between_two(_):
-            if rank.index < 2:
-                dist.all_reduce(torch.ones(1), group=pair)
-
-        held = []
+        model, held = rank.wrap(Stack()), []
         for number in range(80):
-            path = inserted(in_backward(between_two), 3) if number == 5 else LAYERS
-            model(batch(0), path).sum().backward()
+            sends = number == 5 and rank.index == 0
+            output = model(
+                batch(0),
+                inserted(in_backward(partial(send_scale, model, 1)), 3) if sends else LAYERS,
+            )
+            if number == 5 and rank.index == 1:
+                receive_scale(model, 0, output)
+            output.sum().backward()
             held.append(model.stats().last.buckets_launched_early == 0)
         train(rank, model)
         return held

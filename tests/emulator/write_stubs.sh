@@ -20,3 +20,9 @@ for name in $(comm -23 <(echo "$called") <(echo "$defined") | grep -vE 'GetError
     echo "extern \"C\" int $name() { emulator::fault(\"not emulated: $name\"); return 3; }"
   fi
 done
+
+# The real CUPTI crashes without a driver. Told that it did not start, torch profiles only the host.
+for name in $(nm -Du "$torch"/lib/libtorch_cpu.so | sed -nE 's/.* U (cupti[A-Z]\w*).*/\1/p' |
+  grep -v GetResultString); do
+  echo "extern \"C\" int $name() { return 15; }"
+done

@@ -5,9 +5,11 @@ import re
 import pytest
 import torch
 from accelerate import Accelerator
+from torch import nn
 from transformers import Trainer, TrainingArguments
 
 from flexreduce import FlexDDP
+from meshes.model import Mixture
 from sharded.models import Stack
 from sharded.oracle import needs_support
 from support import model_cases
@@ -26,6 +28,7 @@ BLOCKS = {
 
 
 SHARDED = [BLOCKS.pop(name) for name in ("sharded-0", "sharded-1")]
+MESHES = {name: BLOCKS.pop(name) for name in [*BLOCKS] if name.startswith("meshes")}
 
 
 def names_for(block, rank, folder):
@@ -70,6 +73,30 @@ def test_the_sharded_blocks_train_and_resume(tmp_path):
         return {int(state["step"]) for state in names["optimizer"].state.values()}
 
     assert run_ranks(body) == [{1}, {1}]
+
+
+@pytest.mark.parametrize("block", MESHES.values(), ids=MESHES)
+def test_a_recipe_for_a_mesh_runs(block):
+    class Mixtures(nn.Module):
+        def __init__(self, group):
+            super().__init__()
+            self.layers = nn.ModuleList([Mixture(2)])
+            self.layers[0].group = group
+            del self.layers[0].experts[str(1 - group.rank())]
+
+        def forward(self, x):
+            return self.layers[0](x[:, :4], torch.arange(len(x)) % 2, False).sum()
+
+    def body(rank, world):
+        names = {"torch": torch, "device": "cpu", "world": world, "module": Stack()}
+        names |= {"build_with_own_experts": Mixtures, "batches": [batch()]}
+        exec(block, names)
+        if "model" in names:
+            names["model"].check_replicas()
+            return names["model"].stats().rounds == 1
+        return all(each.grad is not None for each in names["module"].parameters())
+
+    assert all(run_ranks(body, 4))
 
 
 def test_the_retry_loop_survives_failures_in_forward_and_in_backward(tmp_path):

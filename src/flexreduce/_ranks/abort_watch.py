@@ -28,9 +28,9 @@ _SECONDS_BEFORE_WATCHDOG = 10
 _RELAXED_CAPTURE_MODE = 2
 _MISORDERED = (
     "the ranks seem to be deadlocked in round {}. Backward had a send, a receive or a collective "
-    "on a smaller group for the first time in many steps, and ranks may have launched different "
-    "gradient buckets before it. Let that communication happen from the first step on, which makes "
-    "FlexDDP hold its buckets until backward ends, or move it out of backward"
+    "on a smaller group in a new order, and ranks may have launched different gradient buckets "
+    "before it. Let that communication happen from the first step on, which makes FlexDDP keep its "
+    "buckets out of the way, or move it out of backward"
 )
 _WATCHES: weakref.WeakKeyDictionary[Connection, "_AbortWatch"] = weakref.WeakKeyDictionary()
 

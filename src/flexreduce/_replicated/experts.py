@@ -13,7 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from flexreduce._build import load
 from flexreduce._ranks.peers import global_ranks
 from flexreduce._replicated import expert_agreement
-from flexreduce._replicated.expert_agreement import Entry, Ranks
+from flexreduce._replicated.expert_agreement import Entry, Place, Ranks
 from flexreduce._replicated.parameters import ParameterScan
 from flexreduce._torch import dtensors
 
@@ -109,13 +109,15 @@ class Experts:
         self.groups = {ranks: self.groups[ranks] for ranks in own if ranks}
         places = expert_agreement.find_places(experts, partitions)
 
-        named, slotted, by_index = [], [], {}
+        named: list[tuple[str, Tensor]] = []
+        slotted, by_index = [], {}
         has_slot = {scan.named[at][0] for at in scan.dense_trainable}
-        # An expert comes before the other parameter that has as many others before it.
-        for place in sorted([*places, *((at, len(partitions) + 1) for at in range(len(others)))]):
-            if not isinstance(place, expert_agreement.Place):
-                slotted += [len(named)] if others[place[0]][0] in has_slot else []
-                named.append(others[place[0]])
+        # Another parameter comes after the experts that have as many others before them.
+        of_others = [Place(at, len(partitions) + 1, "", 0) for at in range(len(others))]
+        for place in sorted([*places, *of_others]):
+            if place not in places:
+                slotted += [len(named)] if others[place.others_before][0] in has_slot else []
+                named.append(others[place.others_before])
                 continue
             entries, ranks = places[place], own[place.partition - 1]
             slotted += [len(named)] if any(each.has_slot for each in entries.values()) else []

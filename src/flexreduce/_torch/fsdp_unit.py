@@ -371,7 +371,7 @@ class Unit(FSDPParamGroup):
     @property
     def _would_divide_twice(self) -> bool:
         """torch 2.13 can, if there is no reduce-scatter, as for an expert that one rank holds."""
-        if self.gradient_divide_factor is None or torch.__version__ >= (2, 16):
+        if self.gradient_divide_factor is None or torch.__version__ >= "2.16":
             return False
         return not isinstance(self.mesh_info, FSDPMeshInfo) or self.mesh_info.shard_mesh_size == 1
 
