@@ -11,7 +11,7 @@ READY := $(VENV)/.ready
 PYTEST := $(BIN)/python -m pytest -q --timeout 600
 TORCHRUN := $(BIN)/python -m torch.distributed.run --standalone --nproc-per-node 2
 CORE_TESTS := tests/kernels tests/exactness tests/surface tests/faults tests/combinations \
-              tests/habits tests/jobs tests/meshes tests/sharded tests/diagnosis tests/install/test_newer_torch.py
+              tests/habits tests/jobs tests/meshes tests/steps tests/sharded tests/diagnosis tests/install/test_newer_torch.py
 # The emulator needs a CUDA 13 build of torch.
 EMULATED_TORCH ?= $(NEWEST_TORCH)
 EMULATED_VENV := .venv-$(EMULATED_TORCH)

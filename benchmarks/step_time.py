@@ -55,8 +55,11 @@ RIVALS: dict[str, Callable[[Model, Workload], nn.Module]] = {
     "ddp": native,
     "ddp-large": partial(native, bucket_cap_mb=200),
     "flex": lambda model, _: flexreduce.FlexDDP(model),
+    # A loop takes its micro-batches from `accumulate`, and the others turn sync off by hand.
+    "flex-loop": lambda model, _: flexreduce.FlexDDP(model),
     "fsdp2": partial(sharded, fsdp),  # It hangs where the ranks' graphs differ.
     "flex-sharded": partial(sharded, flexreduce),
+    "sharded-loop": partial(sharded, flexreduce),
 }
 NATIVE = ("ddp", "ddp-large")
 
@@ -86,12 +89,21 @@ def train(work: Workload, rival: str, rank: int) -> Figures:
     rank //= work.tensor_parallel
     words = [work.words(rank, step).cuda() for step in range(WARM_UP_STEPS + TIMED_STEPS)]
 
+    def run_micro_batch(step: int) -> None:
+        with torch.autocast("cuda", torch.bfloat16):
+            loss = model(words[step], *work.layers_and_task(rank, step))
+        loss.backward()
+
     def run_step(step: int) -> None:
-        for left in reversed(range(work.micro_batches)):
-            with without_sync(model) if left else contextlib.nullcontext():
-                with torch.autocast("cuda", torch.bfloat16):
-                    loss = model(words[step], *work.layers_and_task(rank, step))
-                loss.backward()
+        if rival.endswith("-loop"):
+            for _ in flexreduce.accumulate(
+                model, range(work.micro_batches), weight=lambda _: work.tokens
+            ):
+                run_micro_batch(step)
+        else:
+            for left in reversed(range(work.micro_batches)):
+                with without_sync(model) if left else contextlib.nullcontext():
+                    run_micro_batch(step)
         clip(1.0)
         optimizer.step()
         optimizer.zero_grad()

@@ -240,7 +240,11 @@ void bind_wrapper(py::module_& module) {
       .def("use_transport", locked(&Reducer::use_transport))
       .def("use_comm_hook", &use_comm_hook)
       .def("promise_static_graph", locked(&Reducer::promise_static_graph))
-      .def("set_sync_enabled", locked(&Wrapper::set_sync_enabled))
+      .def("set_sync_enabled", locked(&Wrapper::set_sync_wanted))
+      .def("begin_step", locked(&Wrapper::begin_step))
+      .def("allow_round", locked(&Wrapper::allow_round))
+      .def("end_step", locked(&Wrapper::end_step))
+      .def_property_readonly("has_local_gradients", &Wrapper::has_local_gradients)
       .def("arm_without_forward", locked(&Wrapper::arm_without_forward))
       .def("set_join_rules", &set_join_rules)
       .def("update_parameters", locked(&Wrapper::update_parameters))
@@ -250,6 +254,11 @@ void bind_wrapper(py::module_& module) {
       .def("finalize_backward", locked(&Reducer::finalize_backward))
       .def("forget_closed_round", locked(&Reducer::forget_closed_round))
       .def("sync_gradients", locked(&sync_gradients))
+      .def("serve_shards_until_all_have_come",
+           [](const Wrapper& self) {
+             const Exclusive exclusive(self);
+             serve_shards_until_all_have_come(self);
+           })
       .def("announce_no_round", locked(&announce_no_round))
       .def("broadcast_buffers", locked(&broadcast_buffers))
       .def("run_buffer_hook_in_turn", locked(&run_buffer_hook_in_turn))

@@ -33,8 +33,9 @@ class Callbacks {
 
   // Before a call of backward, if a forward has found other parameters in the module than before.
   virtual void confirm_parameters() = 0;
-  // These two make gradients that may never be averaged. `sample` has a few of the parameters.
+  // These three make gradients that may never be averaged. `sample` has a few of the parameters.
   virtual void note_local_backward(const std::vector<at::Tensor>& sample) = 0;
+  virtual void note_no_sync_backward(const std::vector<at::Tensor>& sample) = 0;
   virtual void note_autograd_grad(const std::vector<at::Tensor>& sample) = 0;
 
   virtual void warn_newly_averaged(const std::vector<std::string>& parameters) = 0;

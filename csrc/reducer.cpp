@@ -126,13 +126,8 @@ void Reducer::finalize_backward() {
 }
 
 TensorMover::Context Reducer::mover_context() {
-  return {registry_,
-          schedule_,
-          buckets_,
-          group_,
-          transport_,
-          connection_,
-          options_.keeps_gradients_apart};
+  return {registry_, schedule_,  buckets_,    scaled_means_,
+          group_,    transport_, connection_, options_.keeps_gradients_apart};
 }
 
 void Reducer::begin_no_sync_backward() {
@@ -152,6 +147,7 @@ void Reducer::open_round(RoundKind kind) {
   end_no_sync_backward();
   communicate([&] {
     open_.emplace(mover_context(), schedule_, kind, caller_streams_);
+    open_->mover.undo_earlier_division();
     if (!is_capturing_)
       open_->tracking.emplace(connection_.in_flight, ledger_.rounds + 1, group_.comm_device());
   });
@@ -178,13 +174,14 @@ void Reducer::note_local_accumulations(const std::vector<int>& ids) {
   for (int index : indices_of(ids)) ledger_.note_mark(index);
 }
 
-void Reducer::start_round(int divisor, HoldReason reason) {
+void Reducer::start_round(double divisor, HoldReason reason) {
   communicate([&] { open_->round.start(connection_.channel(), divisor, reason); });
 }
 
 void Reducer::before_accumulating(int id, bool has_user_hook) {
   if (id >= 2) __builtin_prefetch(&registry_.all()[id - 2]);  // Gradients mostly come in reverse.
   Parameter& parameter = registry_.all()[id];
+  if (parameter.divided_grad) scaled_means_.undo_division(parameter);
   if (open_ && parameter.index >= 0) {
     communicate([&] { open_->round.begin_accumulating(parameter.index); });
     open_->mover.before_accumulating(parameter);
@@ -221,7 +218,7 @@ void Reducer::add_narrow(int id, const at::Tensor& gradient) {
 
 bool Reducer::may_split(int id) {
   const Parameter& table = registry_.all()[id];
-  return table.is_agreed && schedule_.may_split(table.index);
+  return table.is_agreed && !is_deterministic() && schedule_.may_split(table.index);
 }
 
 void Reducer::note_lookup(int id, const at::Tensor& indices) {
@@ -332,6 +329,7 @@ void Reducer::conclude_round(const Outcome& outcome) {
   ledger_.add(outcome, schedule_.specs(), unshared_experts_, measured);
   usual_shared_collectives_ =
       std::max(round()->time().shared_collectives(), outcome.merged.collectives);
+  scaled_means_.note_round();
   if (std::exchange(is_capturing_, false)) buckets_.pin();
   end_round();
   closing_streams_ = Streams::of_caller(registry_.devices());

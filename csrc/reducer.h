@@ -4,6 +4,8 @@
 // starts and closes. Every method is called with the connection's mutex held.
 #pragma once
 
+#include <ATen/Context.h>
+
 #include <functional>
 
 #include "callbacks.h"
@@ -28,6 +30,9 @@ struct ExpertSetup {
   Experts experts;
   std::vector<GroupPtr> groups;  // This rank's, by partition.
 };
+
+// A restarted job must then repeat the bits of one that went on, so no sum may depend on history.
+inline bool is_deterministic() { return at::globalContext().deterministicAlgorithms(); }
 
 class Reducer final : private Connection::Client {
  public:
@@ -69,7 +74,7 @@ class Reducer final : private Connection::Client {
   void replay_accumulations(const std::vector<int>& ids);
   void allow_packing_on_arrival() { open_->round.allow_packing_on_arrival(); }
   void leave_out_means() { open_->mover.leave_out_means(); }
-  void start_round(int divisor, HoldReason reason);
+  void start_round(double divisor, HoldReason reason);
   void before_accumulating(int id, bool has_user_hook);
   void after_accumulating(int id, bool has_user_hook);
   bool can_add_narrow(int id, const at::Tensor& gradient);
@@ -98,6 +103,7 @@ class Reducer final : private Connection::Client {
   void warn_after_round();
 
   Registry& registry() { return registry_; }
+  ScaledMeans& scaled_means() { return scaled_means_; }
   const Group& group() const { return group_; }
   const Options& options() const { return options_; }
   const Schedule& schedule() const { return schedule_; }
@@ -110,7 +116,8 @@ class Reducer final : private Connection::Client {
     OpenRound(TensorMover::Context context, Schedule& schedule, RoundKind kind,
               std::vector<c10::Stream> streams)
         : mover(context, kind, std::move(streams)),
-          round(schedule, mover, kind),
+          round(schedule, mover, kind,
+                is_deterministic() ? Batching::kEachAlone : Batching::kTogether),
           exchanges_before(context.connection.exchanges()),
           seconds_waited_before(context.connection.seconds_waited) {}
 
@@ -143,6 +150,7 @@ class Reducer final : private Connection::Client {
   int number_in_group_ = 0;
   Registry registry_;
   Group group_;
+  ScaledMeans scaled_means_{registry_, group_};
   std::unique_ptr<Transport> transport_;
   Interconnect interconnect_ = Interconnect::kSeveralHosts;
   Schedule schedule_;

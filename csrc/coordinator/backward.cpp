@@ -106,6 +106,14 @@ Backward::Call::Call() {
   guard_.emplace(own_thread_state_key(), info);
 }
 
+void Backward::Call::stand_in_for_awaited_backwards() {
+  const std::lock_guard lock(backward_->mutex_);
+  for (const auto& wrapper : all_wrappers()) {
+    const std::lock_guard connection_lock(wrapper->connection->mutex);
+    if (wrapper->take_constant_loss()) backward_->participant(wrapper).part = Participant::kRound;
+  }
+}
+
 void Backward::Call::returned() {
   if (is_outermost_) backward_->end(false);
 }
@@ -369,6 +377,7 @@ void Backward::end(bool has_failed) {
     const auto& [wrapper, part, graph] = participants[at];
     const std::lock_guard connection_lock(wrapper->connection->mutex);
     if (part == Participant::kRound) wrapper->after_round();
+    if (part == Participant::kNoSync) report_no_sync_backward(*wrapper, local_ids[at]);
     // A round that is open now belongs to another thread's backward, and has these gradients too.
     if (part != Participant::kBypassed || wrapper->reducer.round()) continue;
     // A penalty on the weights gives every rank the same gradient, and needs no round.

@@ -26,6 +26,8 @@ class Backward : public std::enable_shared_from_this<Backward> {
     bool is_outermost() const { return is_outermost_; }
     Backward& backward() { return *backward_; }
 
+    // Its loss is a constant, so it counts as zeros for the wrappers that await a backward.
+    void stand_in_for_awaited_backwards();
     // The outermost call ends the rounds that are still open, before its caller goes on.
     void returned();
     // The same, if the engine raised. Returns the error that caused that, if it was one of ours.

@@ -20,13 +20,6 @@ bool needs_turn(const Wrapper& wrapper) {
   return wrapper.connection->has_several_wrappers || wrapper.join || wrapper.buffers.are_due;
 }
 
-// Every rank calls this before the same steps. See [Note: Sharded models go first].
-void serve_shards_until_all_have_come(const Wrapper& wrapper) {
-  if (ShardedModels* const sharded = ShardedModels::instance) {
-    sharded->before_wrapper_waits(wrapper.reducer.group().process_group());
-  }
-}
-
 std::shared_ptr<Wrapper> with_number(const Wrappers& wrappers, int number) {
   for (const auto& wrapper : wrappers) {
     if (wrapper->reducer.number_in_group() == number) return wrapper;
@@ -186,6 +179,12 @@ bool ask_with_patience(Wrapper& wrapper, const TurnRequest& request) {
 
 }  // namespace
 
+void serve_shards_until_all_have_come(const Wrapper& wrapper) {
+  if (ShardedModels* const sharded = ShardedModels::instance) {
+    sharded->before_wrapper_waits(wrapper.reducer.group().process_group());
+  }
+}
+
 void start_first_round(const Wrappers& open, Urgency urgency) {
   Wrappers connected;
   std::copy_if(open.begin(), open.end(), std::back_inserter(connected), is_connected);
@@ -221,7 +220,7 @@ void close_rounds(Wrappers open, const std::optional<Fault>& failure) {
   }
 }
 
-void sync_gradients(const std::shared_ptr<Wrapper>& wrapper) {
+void sync_gradients(const std::shared_ptr<Wrapper>& wrapper, std::optional<std::string> failure) {
   if (wrapper->reducer.round() || current_task() != kNoTask) {
     throw Fault(Fault::kRefused, "sync_gradients() was called during backward on " +
                                      wrapper->connection->ranks.my_name() +
@@ -230,7 +229,8 @@ void sync_gradients(const std::shared_ptr<Wrapper>& wrapper) {
   wrapper->reducer.registry().copy_overlapping_gradients();
   const auto discard = c10::make_scope_exit([&] { wrapper->reducer.discard_round(); });
   wrapper->open_round(RoundKind::kSyncGradients, HoldReason::kNoBackward);
-  close_rounds({wrapper}, std::nullopt);
+  close_rounds({wrapper},
+               failure ? std::optional(Fault(Fault::kPeerBackward, *failure)) : std::nullopt);
   wrapper->after_round();
 }
 

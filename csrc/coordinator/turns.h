@@ -22,7 +22,8 @@ bool is_only_possible_round(const Wrapper& wrapper);
 // rank, and then the caller must discard the rest.
 void close_rounds(Wrappers open, const std::optional<Fault>& failure);
 // `sync_gradients()`.
-void sync_gradients(const std::shared_ptr<Wrapper>& wrapper);
+// With a `failure`, the round raises that on every rank.
+void sync_gradients(const std::shared_ptr<Wrapper>& wrapper, std::optional<std::string> failure);
 
 struct BufferRequest {
   bool stay_due = false;      // The forward trains nothing, so no round will make them due again.
@@ -38,5 +39,8 @@ bool run_buffer_hook_in_turn(const std::shared_ptr<Wrapper>& wrapper);
 void announce_no_round(const std::shared_ptr<Wrapper>& wrapper);
 // Takes one turn as a rank that has joined. A round that raised comes back as kAskAgain.
 TurnDecision serve_active_ranks(const Wrappers& joinables);
+
+// Every rank calls this before the same steps. See [Note: Sharded models go first].
+void serve_shards_until_all_have_come(const Wrapper& wrapper);
 
 }  // namespace flexreduce

@@ -9,22 +9,22 @@ std::atomic<bool> is_counting = false;
 std::atomic<int64_t> reduced_elements = 0;
 
 // A few of these, evenly spread, so that Python's work does not grow with the model.
-std::vector<at::Tensor> sample_of(const std::vector<at::Tensor>& parameters) {
+template <class Element>
+std::vector<Element> sample_of(const std::vector<Element>& parameters) {
   constexpr size_t kSampleSize = 8;
   const size_t count = std::min(kSampleSize, parameters.size());
-  std::vector<at::Tensor> sample;
+  std::vector<Element> sample;
   for (size_t at = 0; at < count; ++at) {
     sample.push_back(parameters[at * parameters.size() / count]);
   }
   return sample;
 }
 
-}  // namespace
-
-void report_local_backward(Wrapper& wrapper, const std::vector<int>& ids) {
-  if (wrapper.connection->ranks.size() == 1) return;
-  const Wrappers wrappers = all_wrappers();
+// Another wrapper may average a parameter that it shares with this one.
+std::vector<at::Tensor> without_shared(Wrapper& wrapper, const std::vector<int>& ids) {
   std::vector<at::Tensor> parameters;
+  if (wrapper.connection->ranks.size() == 1) return parameters;
+  const Wrappers wrappers = all_wrappers();
   for (int id : std::set(ids.begin(), ids.end())) {
     const at::Tensor& parameter = wrapper.reducer.registry().all()[id].tensor;
     const auto is_other_owner = [&](const auto& other) {
@@ -34,8 +34,19 @@ void report_local_backward(Wrapper& wrapper, const std::vector<int>& ids) {
       parameters.push_back(parameter);
     }
   }
-  if (parameters.empty()) return;
-  wrapper.callbacks->note_local_backward(sample_of(parameters));
+  return parameters;
+}
+
+}  // namespace
+
+void report_local_backward(Wrapper& wrapper, const std::vector<int>& ids) {
+  const std::vector<at::Tensor> parameters = without_shared(wrapper, ids);
+  if (!parameters.empty()) wrapper.callbacks->note_local_backward(sample_of(parameters));
+}
+
+void report_no_sync_backward(Wrapper& wrapper, const std::vector<int>& ids) {
+  const std::vector<at::Tensor> sample = without_shared(wrapper, sample_of(ids));
+  if (!sample.empty()) wrapper.callbacks->note_no_sync_backward(sample);
 }
 
 void report_autograd_grad(Wrapper& wrapper, const std::vector<at::Tensor>& inputs) {

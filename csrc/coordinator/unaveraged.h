@@ -12,6 +12,8 @@ class Wrapper;
 
 // A backward that had no round, and was not under `no_sync`, has reached the ids.
 void report_local_backward(Wrapper& wrapper, const std::vector<int>& ids);
+// The same for a backward under `no_sync`.
+void report_no_sync_backward(Wrapper& wrapper, const std::vector<int>& ids);
 // It is called without the connection's mutex.
 void report_autograd_grad(Wrapper& wrapper, const std::vector<at::Tensor>& inputs);
 

@@ -90,7 +90,12 @@ void Wrapper::begin_forward(bool is_capturing) {
 }
 
 void Wrapper::end_forward(ForwardKind kind, const std::vector<at::Tensor>& outputs) {
+  if (kind == ForwardKind::kSynchronising && step_ == Step::kAccumulating)
+    kind = ForwardKind::kNoSync;
   end_observing_forward(kind, outputs);
+  if (kind != ForwardKind::kTrainsNothing && current_task() == kNoTask) {
+    awaited_backward_ = {std::this_thread::get_id(), kind};
+  }
   // The loss counts as part of a forward that is to have a backward.
   if (kind == ForwardKind::kTrainsNothing && current_task() == kNoTask) {
     timer.enter(StepPhase::kBeforeForward);
@@ -100,8 +105,48 @@ void Wrapper::end_forward(ForwardKind kind, const std::vector<at::Tensor>& outpu
 }
 
 void Wrapper::arm_without_forward() {
+  if (step_ == Step::kAccumulating) return;
   set_armed(true);
   unused_.note_synchronising_forward();
+  awaited_backward_ = {std::this_thread::get_id(), ForwardKind::kSynchronising};
+}
+
+void Wrapper::set_sync_wanted(bool is_wanted) {
+  is_sync_wanted_ = is_wanted;
+  set_step(step_);
+}
+
+void Wrapper::set_step(Step step) {
+  step_ = step;
+  set_sync_enabled(is_sync_wanted_ && step != Step::kAccumulating);
+}
+
+void Wrapper::begin_step(std::optional<double> total_weight) {
+  set_step(Step::kAccumulating);
+  set_armed(false);
+  has_local_gradients_ = false;
+  if (total_weight) reducer.scaled_means().begin_weighted_step(*total_weight);
+}
+
+void Wrapper::allow_round() { set_step(Step::kMayHaveRound); }
+
+void Wrapper::end_step() {
+  set_step(Step::kNone);
+  awaited_backward_.reset();
+  reducer.scaled_means().end_weighted_step();
+}
+
+bool Wrapper::awaits_backward() const {
+  return awaited_backward_ && awaited_backward_->thread == std::this_thread::get_id() &&
+         !is_detached();
+}
+
+bool Wrapper::take_constant_loss() {
+  if (!awaits_backward() || reducer.round()) return false;
+  const ForwardKind forward = std::exchange(awaited_backward_, std::nullopt)->forward;
+  if (forward != ForwardKind::kSynchronising || (!is_armed() && !is_sync_enabled())) return false;
+  open_round(RoundKind::kSyncGradients, HoldReason::kNoBackward);
+  return true;
 }
 
 void Wrapper::prepare_for_backward(bool is_capturing) {
@@ -122,27 +167,33 @@ void Wrapper::open_round(RoundKind kind, HoldReason reason) {
   timer.enter(StepPhase::kBackward);
   reducer.open_round(kind);
   ++rounds_opened_;
+  has_local_gradients_ = false;
+  awaited_backward_.reset();
   hold_reason_ = reason;
   set_armed(false);
 }
 
 void Wrapper::open_round_in_backward(RoundKind kind, Opening opening) {
   RECORD_USER_SCOPE("flexreduce::open");
+  const bool accepts_late_gradients = !has_comm_hook() && !is_deterministic();
   if (opening != Opening::kInOutermostTask) {
     open_round(kind, HoldReason::kInnerBackward);
     const auto ids = follow_inner_task(opening == Opening::kInInnerTaskAlone &&
-                                       may_start_in_inner_task_ && !has_comm_hook());
+                                       may_start_in_inner_task_ && accepts_late_gradients);
     if (!ids) return;
     reducer.expect(*ids);
     hold_reason_ = HoldReason::kNone;
     return start_round_at_open({});
   }
   open_round(kind, HoldReason::kNone);
-  const Expected expected =
-      follow_outermost_task(!has_comm_hook(), [this](int id) { return reducer.may_split(id); });
+  const Expected expected = follow_outermost_task(accepts_late_gradients,
+                                                  [this](int id) { return reducer.may_split(id); });
   reducer.expect(expected.ids);
   if (!expected.has_user_hook) reducer.allow_packing_on_arrival();
   hook_casts();
+  // A hook may run a backward of its own.
+  if (expected.has_user_hook && is_deterministic())
+    hold_reason_ = HoldReason::kHookWhileDeterministic;
   if (expected.has_new_function) hold_reason_ = HoldReason::kNewFunction;
   for (const TableUses& table : expected.tables) {
     for (size_t at = 0; at < table.lookups.size(); ++at) {
@@ -182,16 +233,18 @@ void Wrapper::start_round_at_open(const TurnRequest& merged) { start_round(merge
 
 void Wrapper::start_round_at_close(const TurnRequest& merged) {
   const bool could_have_started =
-      hold_reason_ == HoldReason::kNone || hold_reason_ == HoldReason::kNewFunction;
+      allows_launching(hold_reason_) && hold_reason_ != HoldReason::kInnerBackward;
   start_round(merged, could_have_started ? HoldReason::kOtherWrapper : hold_reason_);
 }
 
 void Wrapper::start_round(const TurnRequest& merged, HoldReason reason) {
-  reducer.start_round(join ? join->start_round(merged) : connection->ranks.size(), reason);
+  const int ranks = join ? join->start_round(merged) : connection->ranks.size();
+  reducer.start_round(reducer.scaled_means().total_weight().value_or(ranks), reason);
 }
 
 void Wrapper::close_round(const std::optional<Fault>& failure) {
   const RoundKind kind = reducer.round()->kind();
+  if (step_ != Step::kNone) set_step(Step::kAccumulating);
   CloseMessage mine;
   mine.set_if(CloseMessage::kKeepBuffers, !buffers.are_wanted && kind != RoundKind::kJoined);
   mine.set_if(CloseMessage::kHasOtherWrappers, has_other_wrappers());
@@ -231,6 +284,9 @@ void Wrapper::after_round() {
 
 std::vector<int> Wrapper::end_backward(bool has_had_round) {
   if (!has_had_round && !local_accumulations_.empty()) {
+    has_local_gradients_ = true;
+    if (awaited_backward_ && awaited_backward_->forward == ForwardKind::kNoSync)
+      awaited_backward_.reset();
     unused_.note_local_backward();
     reducer.note_local_accumulations(local_accumulations_);
   }

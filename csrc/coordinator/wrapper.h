@@ -52,6 +52,20 @@ class Wrapper final : public Observer {
   void begin_forward(bool is_capturing);
   void end_forward(ForwardKind kind, const std::vector<at::Tensor>& outputs);
   void arm_without_forward();
+  void set_sync_wanted(bool is_wanted);  // False inside `no_sync`.
+
+  // In a loop of `accumulate`, no backward has a round, unless it is the first since `allow_round`.
+  // Rounds then divide by `total_weight`, if there is one.
+  void begin_step(std::optional<double> total_weight);
+  void allow_round();
+  void end_step();
+  // Whether a backward has added to a gradient since the last round opened, or the step began.
+  bool has_local_gradients() const { return has_local_gradients_; }
+
+  // Whether this thread has run a forward with something to train, and no backward for it yet.
+  bool awaits_backward() const;
+  // The backward of a constant loss stands for that one. Returns whether it has opened a round.
+  bool take_constant_loss();
   // Hooks any new accumulators, and records the caller's current streams for the next backward.
   void prepare_for_backward(bool is_capturing);
 
@@ -91,6 +105,12 @@ class Wrapper final : public Observer {
   std::optional<JoinBlock> join;
 
  private:
+  enum class Step { kNone, kAccumulating, kMayHaveRound };
+  struct AwaitedBackward {
+    std::thread::id thread;
+    ForwardKind forward;
+  };
+
   Wrapper(Setup setup, std::shared_ptr<Connection> connection,
           std::unique_ptr<Callbacks> callbacks);
 
@@ -106,6 +126,7 @@ class Wrapper final : public Observer {
   void refuse_moved(int id, const std::string& was) override;
   void refuse_late_hook(int id) override;
 
+  void set_step(Step step);
   bool has_other_wrappers() const;
   void track_parameters();
   void free_removed_parameters();
@@ -115,6 +136,10 @@ class Wrapper final : public Observer {
   UnusedParameters unused_;
   std::vector<int> local_accumulations_;  // Of the running backward.
   int64_t rounds_opened_ = 0;
+  Step step_ = Step::kNone;
+  bool is_sync_wanted_ = true;
+  bool has_local_gradients_ = false;
+  std::optional<AwaitedBackward> awaited_backward_;
   HoldReason hold_reason_ = HoldReason::kNone;  // Of the open round.
   bool may_start_in_inner_task_ = false;        // The same on every rank.
   std::atomic<bool> has_unconfirmed_parameters_ = false;

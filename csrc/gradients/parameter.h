@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "gradients/dtensor.h"
+#include "weak_tensor.h"
 
 namespace flexreduce {
 
@@ -75,6 +76,8 @@ struct Parameter {
   bool is_fresh = false;   // Autograd made `.grad`, and may share its memory with other tensors.
   bool is_kept_by_user = false;  // The user keeps old gradients of it, which must not pin buckets.
   std::optional<int64_t> version_as_mean;  // Of `.grad`, as the last round left it.
+  // `.grad` as a round left it, if another round would not leave that as it is. See `ScaledMeans`.
+  std::optional<WeakTensor> divided_grad;
   int64_t accumulations_under_hook = 0;
   Signature signature;
   std::string name;

@@ -3,6 +3,7 @@
 
 #include "gradients/bucket_storages.h"
 #include "gradients/lookups.h"
+#include "gradients/scaled_means.h"
 #include "gradients/streams.h"
 #include "gradients/update_watch.h"
 #include "host/connection.h"
@@ -17,6 +18,7 @@ class TensorMover final : public GradientMover {
     Registry& registry;
     const Schedule& schedule;
     BucketStorages& buckets;
+    ScaledMeans& scaled_means;
     Group& group;
     // A copy of a wrapper connects in its first round, and that may replace the transport.
     const std::unique_ptr<Transport>& transport;
@@ -26,6 +28,8 @@ class TensorMover final : public GradientMover {
 
   TensorMover(Context context, RoundKind kind, std::vector<c10::Stream> caller_streams);
 
+  // As a round opens, for all gradients that `ScaledMeans` has to multiply.
+  void undo_earlier_division();
   // This rank will not ask for the gradients to travel that are an earlier round's means, and are
   // unchanged. It still sends them if another rank asks.
   void leave_out_means();
@@ -40,14 +44,14 @@ class TensorMover final : public GradientMover {
   static bool can_add(Parameter& table, const at::Tensor& gradient);
   // The gradient may be narrow, and `divisor` is then as for `add_narrow`.
   void add_to_table(Parameter& table, const at::Tensor& gradient, TablePart part,
-                    std::optional<int> divisor);
+                    std::optional<double> divisor);
 
   // For a gradient that autograd has yet to cast to the parameter's wider type (see casts.h).
   // `add_narrow` does that in place of an accumulation, and needs no tensor in between. If it is
   // given a divisor, the gradient is final, and goes into its slot as it is to be sent.
   static bool can_add_narrow(Parameter& parameter, const at::Tensor& gradient);
   static void add_to_grad(Parameter& parameter, const at::Tensor& gradient);
-  void add_narrow(Parameter& parameter, const at::Tensor& gradient, std::optional<int> divisor);
+  void add_narrow(Parameter& parameter, const at::Tensor& gradient, std::optional<double> divisor);
 
   // A mover also serves a backward under `no_sync`, which has no round. These put a first gradient
   // into its slot, undivided. Later ones are then added there, and no second copy exists.
@@ -66,15 +70,15 @@ class TensorMover final : public GradientMover {
   Bits with_gradient() override;
   Bits removed() override;
   void pack_early(int bucket) override;
-  void pack_divided(int bucket, const Bits& sure_to_travel, int divisor) override;
-  void launch(int bucket, const Plan& plan, int divisor) override;
+  void pack_divided(int bucket, const Bits& sure_to_travel, double divisor) override;
+  void launch(int bucket, const Plan& plan, double divisor) override;
   std::optional<std::string> fill_close_message(CloseMessage& message) override;
   void do_own_share() override { transport_->do_own_share(); }
   void publish(const Bits& slots) override;
   std::vector<GradientSpec> agree_on_new_parameters() override;
   Bits rows_looked_up(int table) override;
-  void sum_rows(const Rows& rows, int divisor) override;
-  void repair(const Bits& dense, const Bits& sparse, int divisor) override;
+  void sum_rows(const Rows& rows, double divisor) override;
+  void repair(const Bits& dense, const Bits& sparse, double divisor, Batching batching) override;
 
  private:
   struct Entry {
@@ -132,6 +136,7 @@ class TensorMover final : public GradientMover {
   Registry& registry_;
   const Schedule& schedule_;
   BucketStorages& buckets_;
+  ScaledMeans& scaled_means_;
   const std::unique_ptr<Transport>& transport_;
   Group& group_;
   Connection& connection_;

@@ -34,7 +34,7 @@ bool TensorMover::can_begin_in_slot(Parameter& parameter) const {
 }
 
 void TensorMover::add_narrow(Parameter& parameter, const at::Tensor& gradient,
-                             std::optional<int> divisor) {
+                             std::optional<double> divisor) {
   Entry& entry = entries_[parameter.index];
   if (!divisor || !transport_->abilities().takes_packed_slots || entry.sent.defined() ||
       !can_begin_in_slot(parameter)) {

@@ -204,12 +204,15 @@ std::vector<GradientSpec> TensorMover::agree_on_new_parameters() {
   return registry_.specs();
 }
 
-void TensorMover::repair(const Bits& dense, const Bits& sparse, int divisor) {
+void TensorMover::repair(const Bits& dense, const Bits& sparse, double divisor, Batching batching) {
   RECORD_USER_SCOPE("flexreduce::repair");
   const double scale = 1.0 / divisor;
   const at::NoGradGuard no_grad;
   std::map<int, std::vector<int>> by_kind;
-  dense.for_each([&](int index) { by_kind[schedule_.specs()[index].kind].push_back(index); });
+  dense.for_each([&](int index) {
+    by_kind[batching == Batching::kEachAlone ? index : schedule_.specs()[index].kind].push_back(
+        index);
+  });
   for (const auto& kind : by_kind) repair_dense(kind.second, scale);
 
   sparse.for_each([&](int index) {

@@ -28,6 +28,7 @@ TensorMover::TensorMover(Context context, RoundKind kind, std::vector<c10::Strea
     : registry_(context.registry),
       schedule_(context.schedule),
       buckets_(context.buckets),
+      scaled_means_(context.scaled_means),
       transport_(context.transport),
       group_(context.group),
       connection_(context.connection),
@@ -36,6 +37,17 @@ TensorMover::TensorMover(Context context, RoundKind kind, std::vector<c10::Strea
       streams_(std::move(caller_streams)),
       entries_(registry_.size()) {
   registry_.check_signatures();
+}
+
+void TensorMover::undo_earlier_division() {
+  for (int index = 0; scaled_means_.may_have_any() && index < registry_.size(); ++index) {
+    Parameter& parameter = registry_[index];
+    if (!ScaledMeans::holds_divided_grad(parameter)) continue;
+    streams_.join(parameter.signature.device);
+    scaled_means_.undo_division(parameter);
+    streams_.note(parameter.signature.device);
+    has_written_gradients_ = true;
+  }
 }
 
 void TensorMover::leave_out_means() {
@@ -192,7 +204,7 @@ void TensorMover::move_to_slots(int bucket, const std::vector<int>& indices) {
   has_written_gradients_ = true;
 }
 
-void TensorMover::pack_divided(int bucket, const Bits& sure_to_travel, int divisor) {
+void TensorMover::pack_divided(int bucket, const Bits& sure_to_travel, double divisor) {
   const at::NoGradGuard no_grad;
   const std::vector<int>& indices = layout().buckets()[bucket].parameters;
   std::vector<Write> writes;
@@ -215,7 +227,7 @@ void TensorMover::pack_divided(int bucket, const Bits& sure_to_travel, int divis
   if (!device.is_cpu()) pack_events_.insert_or_assign(bucket, Streams::record_on_current(device));
 }
 
-void TensorMover::launch(int bucket, const Plan& plan, int divisor) {
+void TensorMover::launch(int bucket, const Plan& plan, double divisor) {
   std::vector<Write> writes;
   writes.reserve(layout().buckets()[bucket].parameters.size());
   for (int index : layout().buckets()[bucket].parameters) {
@@ -248,8 +260,9 @@ void TensorMover::launch(int bucket, const Plan& plan, int divisor) {
   const auto member = [this](int index) {
     return BucketMember{registry_[index].tensor, registry_[index].signature.real_sizes};
   };
+  const double hook_scale = scaled_means_.total_weight() ? group_.size() / divisor : 1;
   transport_->start({bucket, layout(), plan, packing.buffer.flat(), packing.from,
-                     std::move(packing.spans), 1.0 / divisor, member});
+                     std::move(packing.spans), 1.0 / divisor, hook_scale, member});
   for (const Write& write : writes) {
     if (!has_gradient_to_pack(write)) continue;
     move_into_slot(packing.buffer, write);

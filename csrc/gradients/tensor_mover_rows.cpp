@@ -28,7 +28,7 @@ bool TensorMover::can_add(Parameter& table, const at::Tensor& gradient) {
 }
 
 void TensorMover::add_to_table(Parameter& table, const at::Tensor& gradient, TablePart part,
-                               std::optional<int> divisor) {
+                               std::optional<double> divisor) {
   has_written_gradients_ = true;
   prepare_grad_for_addition(table);
   const auto lookups = lookups_.find(table.index);
@@ -58,7 +58,7 @@ Bits TensorMover::rows_looked_up(int table) {
   return lookups == lookups_.end() ? Bits() : lookups->second.rows(schedule_.specs()[table].rows);
 }
 
-void TensorMover::sum_rows(const Rows& rows, int divisor) {
+void TensorMover::sum_rows(const Rows& rows, double divisor) {
   RECORD_USER_SCOPE("flexreduce::rows");
   const at::NoGradGuard no_grad;
   std::map<int, Rows> by_kind;

@@ -34,9 +34,10 @@ class Group {
   c10::Device comm_device() const { return comm_device_; }
   bool is(const c10d::ProcessGroup* other) const { return group_.get() == other; }
   bool sums_experts_on(const c10d::ProcessGroup& other) const;
-  bool is_alone_in(int partition) const {
-    return partition > 0 && of_experts_[partition - 1].size() == 1;
+  int size_in(int partition) const {
+    return (partition ? of_experts_[partition - 1] : *this).size();
   }
+  bool is_alone_in(int partition) const { return partition > 0 && size_in(partition) == 1; }
   bool uses_gloo_for(c10::DeviceType type) const;
   // Such a group lists no devices, and its collectives bypass torch's dispatcher.
   bool is_written_in_python() const { return device_types_.empty(); }

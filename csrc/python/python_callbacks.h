@@ -41,6 +41,9 @@ class PythonCallbacks final : public Callbacks {
   void note_local_backward(const std::vector<at::Tensor>& sample) override {
     call<void>("note_local_backward", sample);
   }
+  void note_no_sync_backward(const std::vector<at::Tensor>& sample) override {
+    call<void>("note_no_sync_backward", sample);
+  }
   void note_autograd_grad(const std::vector<at::Tensor>& sample) override {
     call<void>("note_autograd_grad", sample);
   }

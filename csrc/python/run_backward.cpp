@@ -1,9 +1,12 @@
 #include "python/run_backward.h"
 
+#include <ATen/ops/ones.h>
+#include <ATen/ops/zeros.h>
 #include <torch/csrc/autograd/python_variable.h>
 
 #include <optional>
 
+#include "autograd/constant_loss.h"
 #include "coordinator/backward.h"
 #include "coordinator/unaveraged.h"
 #include "host/interrupt.h"
@@ -14,6 +17,8 @@ namespace {
 
 namespace py = pybind11;
 
+constexpr size_t kInputsPosition = 4;  // Among the engine's arguments.
+
 template <class Step>
 auto without_gil(Step step) {
   const py::gil_scoped_release released;
@@ -23,7 +28,6 @@ auto without_gil(Step step) {
 // The tensors that a call of autograd.grad asks about. A call of backward gives none.
 std::vector<at::Tensor> inputs_of_autograd_grad(const py::args& arguments,
                                                 const py::kwargs& keywords) {
-  constexpr size_t kInputsPosition = 4;
   std::vector<at::Tensor> tensors;
   if (arguments.size() <= kInputsPosition || !keywords.contains("accumulate_grad") ||
       keywords["accumulate_grad"].cast<bool>()) {
@@ -37,6 +41,40 @@ std::vector<at::Tensor> inputs_of_autograd_grad(const py::args& arguments,
     if (THPVariable_Check(tensor.ptr())) tensors.push_back(THPVariable_Unpack(tensor.ptr()));
   }
   return tensors;
+}
+
+// That of a plain call of `backward` on one tensor. It is undefined for any other call.
+at::Tensor loss_of(const py::args& arguments, const py::kwargs& keywords) {
+  const bool is_plain = current_task() == kNoTask && arguments.size() > kInputsPosition &&
+                        keywords.contains("accumulate_grad") &&
+                        keywords["accumulate_grad"].cast<bool>() &&
+                        py::len(arguments[kInputsPosition]) == 0 && py::len(arguments[0]) == 1;
+  const py::object root = is_plain ? py::object(arguments[0][py::int_(0)]) : py::none();
+  return THPVariable_Check(root.ptr()) ? THPVariable_Unpack(root.ptr()) : at::Tensor();
+}
+
+bool is_backward_awaited() {
+  auto* const models = static_cast<PythonShardedModels*>(ShardedModels::instance.load());
+  if (models && models->object.attr("await_backward")().cast<bool>()) return true;
+  return without_gil([] {
+    const Wrappers wrappers = all_wrappers();
+    return std::any_of(wrappers.begin(), wrappers.end(), [](const auto& wrapper) {
+      const std::lock_guard lock(wrapper->connection->mutex);
+      return wrapper->awaits_backward();
+    });
+  });
+}
+
+// The engine refuses a loss that needs no gradient, as on a rank that has used nothing trainable.
+py::args with_fresh_zero_as_loss(const py::args& arguments) {
+  py::list replaced(arguments);
+  replaced[0] = py::make_tuple(at::zeros({}).requires_grad_());
+  replaced[1] = py::make_tuple(at::ones({}));
+  return py::args(py::tuple(replaced));
+}
+
+bool is_parameter(const at::Tensor& leaf) {
+  return py::isinstance(py::cast(leaf), py::module_::import("torch.nn").attr("Parameter"));
 }
 
 // Shows the wrappers' timers a call of backward, which may be one that has no round.
@@ -65,6 +103,11 @@ void show_to_sharded_models(Backward::Call& call, const py::args& arguments,
 
 py::object call_engine(const py::object& run_backward, const py::args& arguments,
                        const py::kwargs& keywords) {
+  const at::Tensor loss = loss_of(arguments, keywords);
+  if (loss.defined() && !loss.requires_grad() && is_backward_awaited()) {
+    return call_engine(run_backward, with_fresh_zero_as_loss(arguments), keywords);
+  }
+  const bool is_constant = loss.defined() && is_fresh_zero(loss, is_parameter);
   std::optional<Backward::Call> call;
   const std::vector<at::Tensor> differentiated = inputs_of_autograd_grad(arguments, keywords);
   std::optional<TimedBackward> timed;
@@ -92,7 +135,10 @@ py::object call_engine(const py::object& run_backward, const py::args& arguments
     if (fault && py::str(error.value()).contains(fault->what())) throw *fault;
     throw;
   }
-  without_gil([&] { call->returned(); });
+  without_gil([&] {
+    if (is_constant) call->stand_in_for_awaited_backwards();
+    call->returned();
+  });
   return result;
 }
 

@@ -95,8 +95,8 @@ void Channel::check_topic(Topic mine, char theirs, int peer) const {
       case Topic::kClose:
         return "synchronising gradients";
       default:
-        return "comparing parameters, buffers or errors (as in diagnose() or check_replicas(), "
-               "which every rank must call)";
+        return "comparing parameters, buffers or errors (as in accumulate(), diagnose() or "
+               "check_replicas(), which every rank must call)";
     }
   };
   throw Fault(Fault::kLost,

@@ -32,8 +32,9 @@ struct CloseMessage {
     kFollowsForward = 2048,   // It is also the first since a synchronising forward.
     // The round does not show what the next will bring, if that opens in an inner backward.
     kInnerRoundIsUnpredictable = 4096,
-    kTicks = 8192,   // The model's communication advanced the time.
-    kSends = 16384,  // Some of it was a send or a receive between the wrapper's ranks.
+    kTicks = 8192,           // The model's communication advanced the time.
+    kSends = 16384,          // Some of it was a send or a receive between the wrapper's ranks.
+    kDeterministic = 32768,  // torch's deterministic algorithms are on.
   };
 
   bool has(Flag flag) const { return flags & flag; }

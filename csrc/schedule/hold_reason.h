@@ -13,8 +13,10 @@ enum class HoldReason {
   kPythonGroup,
   kOtherWrapper,
   kShardedModel,
+  kDeterministic,
   // One rank may have these alone.
   kNewFunction,
+  kHookWhileDeterministic,
   kInnerBackward,
   kAuxiliaryBackward,
   kNoBackward,
@@ -24,7 +26,7 @@ enum class HoldReason {
 // due.
 constexpr bool allows_launching(HoldReason reason) {
   return reason == HoldReason::kNone || reason == HoldReason::kNewFunction ||
-         reason == HoldReason::kInnerBackward;
+         reason == HoldReason::kHookWhileDeterministic || reason == HoldReason::kInnerBackward;
 }
 
 // As `Stats.overlap_off` shows it: the reason, and in brackets what the user can do about it.
@@ -52,6 +54,10 @@ constexpr const char* describe(HoldReason reason) {
       return "another wrapper in the same backward went first (wrap both modules in one FlexDDP)";
     case HoldReason::kShardedModel:
       return "a sharded model in the same backward went first (shard both models)";
+    case HoldReason::kDeterministic:
+    case HoldReason::kHookWhileDeterministic:
+      return "deterministic algorithms are on, and backward has collectives or hooks of its own, "
+             "which could split a gradient in two (turn those algorithms off)";
     case HoldReason::kNewFunction:
       return "a custom autograd Function ran for the first time (do nothing: this ends with that "
              "round)";

@@ -87,6 +87,10 @@ std::vector<Transfer> Plan::transfers(const Layout& layout, int index) const {
       previous = nullptr;
       continue;
     }
+    if (batching_ == Batching::kEachAlone) {
+      transfers.push_back({std::nullopt, {{slot.offset, slot.count}}});
+      continue;
+    }
     const std::optional<int> root = root_of(parameter);
     const bool continues_run = previous && previous->root == root;
     auto own = std::find_if(transfers.begin(), transfers.end(),

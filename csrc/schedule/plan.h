@@ -19,6 +19,10 @@ struct CallCosts {
   double broadcast_saving = 0.5;  // The share of an all-reduce's time that a broadcast saves.
 };
 
+// The order in which a backend adds an element's terms depends on its place in the collective. If
+// each gradient has a collective of its own, that owes nothing to the layout or to earlier rounds.
+enum class Batching { kTogether, kEachAlone };
+
 // A stretch of a bucket.
 struct Run {
   int64_t offset;
@@ -36,12 +40,14 @@ class Plan {
   static constexpr size_t kMostTransfersPerBucket = 4;
 
   // All of these slots are summed.
-  explicit Plan(Bits slots) : slots_(std::move(slots)) {}
+  explicit Plan(Bits slots, Batching batching = Batching::kTogether)
+      : slots_(std::move(slots)), batching_(batching) {}
   // At least the slots that are held travel.
   Plan(const Layout& layout, const Holders& holders, CallCosts costs);
 
   bool operator[](int parameter) const { return slots_[parameter]; }
   const Bits& slots() const { return slots_; }
+  Batching batching() const { return batching_; }
   const std::map<int, int>& roots() const { return roots_; }
   // Whether this rank's gradient counts in the slot. If not, it is left for the repair.
   bool takes_from(int rank, int parameter) const {
@@ -55,6 +61,7 @@ class Plan {
   void bridge_small_gaps(const Layout& layout, const Bucket& bucket);
 
   Bits slots_;
+  Batching batching_ = Batching::kTogether;
   std::map<int, int> roots_;  // By parameter.
   CallCosts costs_;
 };

@@ -14,7 +14,7 @@ RoundState Round::handle(RoundEvent event) {
   return std::exchange(state_, *next);
 }
 
-void Round::start(Channel& channel, int divisor, HoldReason reason) {
+void Round::start(Channel& channel, double divisor, HoldReason reason) {
   // Under a comm hook, an unexpected collective needs an exchange that is no collective itself.
   const bool cannot_catch_up =
       schedule_.policy().has_fixed_layout && !channel.is_apart_from_group();
@@ -101,7 +101,7 @@ void Round::mark_ready(int parameter) {
   }
 }
 
-std::optional<int> Round::divisor_if_final(int parameter) const {
+std::optional<double> Round::divisor_if_final(int parameter) const {
   if (!may_pack_on_arrival_ || state_ != RoundState::kLaunching ||
       schedule_.layout().bucket_of(parameter) < next_bucket_ || awaited_[parameter] != 1) {
     return std::nullopt;
@@ -226,7 +226,7 @@ void Round::launch_until(int end) {
 }
 
 void Round::ask_for_plan(const Bits& wanted) {
-  channel_->start(Topic::kPlan, schedule_.encode_request(wanted, channel_->ranks));
+  channel_->start(Topic::kPlan, schedule_.encode_request(wanted, batching_, channel_->ranks));
 }
 
 const Plan& Round::agreed_plan() {

@@ -32,9 +32,9 @@ class GradientMover {
   virtual void pack_early(int bucket) = 0;
   // Divides and packs those of a bucket's gradients that are sure to travel. If that leaves nothing
   // for the launch to pack, its collective waits for this pack and not for any later computation.
-  virtual void pack_divided(int bucket, const Bits& sure_to_travel, int divisor) = 0;
+  virtual void pack_divided(int bucket, const Bits& sure_to_travel, double divisor) = 0;
   // Sends a bucket's planned slots. What reaches them afterwards is left over.
-  virtual void launch(int bucket, const Plan& plan, int divisor) = 0;
+  virtual void launch(int bucket, const Plan& plan, double divisor) = 0;
   // Fills in the sets, and the flag for new parameters. Returns a reason to raise, if it finds one.
   virtual std::optional<std::string> fill_close_message(CloseMessage& message) = 0;
   // Does this rank's share of the launched work, which its peers may be waiting for.
@@ -46,9 +46,9 @@ class GradientMover {
   // The rows of a table that this rank has looked up.
   virtual Bits rows_looked_up(int table) = 0;
   // Adds the mean of what was left over of these tables, which is zero in all other rows.
-  virtual void sum_rows(const Rows& rows, int divisor) = 0;
+  virtual void sum_rows(const Rows& rows, double divisor) = 0;
   // Adds the mean of what was left over.
-  virtual void repair(const Bits& dense, const Bits& sparse, int divisor) = 0;
+  virtual void repair(const Bits& dense, const Bits& sparse, double divisor, Batching batching) = 0;
 };
 
 // What a round did, for the statistics.
@@ -66,15 +66,17 @@ struct Outcome {
 
 class Round {
  public:
-  Round(Schedule& schedule, GradientMover& mover, RoundKind kind)
-      : schedule_(schedule), mover_(mover), kind_(kind) {}
+  // `batching` is this rank's wish. Gradients travel alone if any rank wants that.
+  Round(Schedule& schedule, GradientMover& mover, RoundKind kind,
+        Batching batching = Batching::kTogether)
+      : schedule_(schedule), mover_(mover), kind_(kind), batching_(batching) {}
 
   // Names a parameter once for each call of `mark_ready` that is to come for it.
   void expect(std::vector<int> parameters) { expected_ = std::move(parameters); }
 
   // All ranks know that this round is the group's next. `reason` is the caller's own for holding
   // buckets, if it has one. A bucket whose gradients came before this launches only when forced.
-  void start(Channel& channel, int divisor, HoldReason reason);
+  void start(Channel& channel, double divisor, HoldReason reason);
   // These bracket an accumulation, during which the parameter's bucket is not ready.
   void begin_accumulating(int parameter);
   void end_accumulating(int parameter);
@@ -85,7 +87,7 @@ class Round {
   void allow_packing_on_arrival() { may_pack_on_arrival_ = true; }
   // For a gradient whose `mark_ready` is still to come. Returns the divisor if that is the last one
   // for the parameter, and the gradient is sure to travel and may be packed at once.
-  std::optional<int> divisor_if_final(int parameter) const;
+  std::optional<double> divisor_if_final(int parameter) const;
   // The model is about to issue a collective of its own, on a group that holds all our ranks.
   void before_collective();
   // The same, on a group that leaves some of our ranks out. It and the next need `times_subgroups`.
@@ -136,13 +138,14 @@ class Round {
   Schedule& schedule_;
   GradientMover& mover_;
   const RoundKind kind_;
+  const Batching batching_;
   RoundState state_ = RoundState::kWaiting;
   std::vector<int> expected_;
   bool may_pack_on_arrival_ = false;
 
   // These are set when the round starts.
   Channel* channel_ = nullptr;
-  int divisor_ = 0;
+  double divisor_ = 0;
   HoldReason hold_reason_ = HoldReason::kNone;
   std::vector<int> pending_;  // By bucket, the gradients that it is waiting for.
   std::vector<int> awaited_;  // The same by parameter.

@@ -42,7 +42,10 @@ Outcome Round::close(uint16_t flags, const std::optional<Fault>& failure) {
   }
   if (refusal && !error) error.emplace(Fault::kRefused, *refusal);
   mine.set_if(CloseMessage::kError, error.has_value());
-  mine.set_if(CloseMessage::kReorder, !error && schedule_.observe_arrivals(last_arrivals()));
+  // A comm hook gets whole buckets, so a restarted job repeats its bits only on the first layout.
+  const bool keeps_layout = policy.has_fixed_layout && mine.has(CloseMessage::kDeterministic);
+  mine.set_if(CloseMessage::kReorder,
+              !error && !keeps_layout && schedule_.observe_arrivals(last_arrivals()));
   const Bits removed = mover_.removed();
   mine.set_if(CloseMessage::kRemovedParameters, schedule_.has_news_of(removed));
 
@@ -80,6 +83,7 @@ CloseMessage Round::begin_close_message(uint16_t flags, bool has_failed) const {
   message.set_if(CloseMessage::kBackward, kind_ == RoundKind::kBackward);
   message.set_if(CloseMessage::kRepeat, kind_ == RoundKind::kRepeat);
   message.set_if(CloseMessage::kAuxiliary, kind_ == RoundKind::kAuxiliary);
+  message.set_if(CloseMessage::kDeterministic, batching_ == Batching::kEachAlone);
   message.accumulated = with_rows_;
   for (int parameter : arrivals_) message.accumulated.set(parameter);
   // A rank that learns of its round only in an inner backward cannot launch by the time.
@@ -209,7 +213,9 @@ void Round::repair_and_learn(Outcome& outcome, const Bits& removed) {
   });
   if (!outcome.rows.empty()) mover_.sum_rows(outcome.rows, divisor_);
   if (outcome.repaired.any() || merged.sparse.any()) {
-    mover_.repair(outcome.repaired, merged.sparse - dense, divisor_);
+    mover_.repair(
+        outcome.repaired, merged.sparse - dense, divisor_,
+        merged.has(CloseMessage::kDeterministic) ? Batching::kEachAlone : Batching::kTogether);
   }
   if (merged.has(CloseMessage::kRemovedParameters)) schedule_.drop_slots(removed, *channel_);
   schedule_.learn(of_all_groups, rows, mine.has(CloseMessage::kReorder), *channel_);

@@ -53,6 +53,10 @@ void Schedule::set_specs(std::vector<GradientSpec> specs) {
 
 HoldReason Schedule::reason_to_hold() const {
   if (completed_rounds_ == 0) return HoldReason::kFirstRound;
+  // What a collective forces is summed in two parts, which round differently from the whole.
+  if (was_deterministic_ && policy_.uses_process_group && clock_.expects_collectives()) {
+    return HoldReason::kDeterministic;
+  }
   if (!policy_.uses_process_group || has_static_graph()) return HoldReason::kNone;
   if (is_python_group_) return HoldReason::kPythonGroup;
   if (clock_.expects_other_communication()) return HoldReason::kOtherCommunication;
@@ -63,7 +67,7 @@ HoldReason Schedule::reason_to_hold() const {
 
 std::optional<Plan> Schedule::standing_plan() const {
   if (policy_.skips_missing || policy_.has_fixed_layout) return Plan(layout_.slotted());
-  if (equal_rounds_ >= equal_rounds_needed_) return plan_for(last_holders_);
+  if (equal_rounds_ >= equal_rounds_needed_ && !was_deterministic_) return plan_for(last_holders_);
   return std::nullopt;
 }
 
@@ -72,13 +76,16 @@ Plan Schedule::plan_for(const Holders& holders) const {
   return {layout_, {held, holders.single}, policy_.costs};
 }
 
-Bytes Schedule::encode_request(const Bits& wanted, const Ranks& ranks) const {
-  return experts_.encode(wanted) + encode_holders(wanted, ranks);
+Bytes Schedule::encode_request(const Bits& wanted, Batching batching, const Ranks& ranks) const {
+  return static_cast<char>(batching) + experts_.encode(wanted) + encode_holders(wanted, ranks);
 }
 
 Plan Schedule::plan_for_requests(const Bytes& merged) const {
   const size_t length = experts_.encoded_size();
-  return plan_for(decode_holders(merged.substr(length), merged.substr(0, length)));
+  const Holders holders = decode_holders(merged.substr(1 + length), merged.substr(1, length));
+  if (static_cast<Batching>(merged[0]) == Batching::kTogether) return plan_for(holders);
+  const Bits held = experts_.in_own_groups(holders.held, holders.experts);
+  return Plan(held & layout_.slotted(), Batching::kEachAlone);
 }
 
 // The prices of a broadcast are those of the wrapper's group, so an expert is always all-reduced.
@@ -154,6 +161,7 @@ void Schedule::learn_tables(const CloseMessage& merged, const Rows& rows) {
 
 void Schedule::learn(const CloseMessage& merged, const Rows& rows, bool proposed_order,
                      Channel& channel) {
+  was_deterministic_ = merged.has(CloseMessage::kDeterministic);
   did_graphs_differ_ = merged.least_graph_hash != merged.greatest_graph_hash;
   if (did_graphs_differ_) graphs_ = Graphs::kHaveDiffered;
   learn_holders(merged);

@@ -83,7 +83,7 @@ class Schedule {
   // This rank's message for `Holders::decode`.
   Bytes encode_holders(const Bits& held, const Ranks& ranks) const;
   // What a rank asks the plan to hold, and the plan that follows from the merged requests.
-  Bytes encode_request(const Bits& wanted, const Ranks& ranks) const;
+  Bytes encode_request(const Bits& wanted, Batching batching, const Ranks& ranks) const;
   Plan plan_for_requests(const Bytes& merged) const;
   // Whether the close message is to say who held what. Equal graphs give no rank a gradient alone.
   bool wants_holders_at_close() const { return policy_.costs.broadcast && did_graphs_differ_; }
@@ -120,6 +120,7 @@ class Schedule {
   CollectiveClock clock_;
   Graphs graphs_ = Graphs::kAny;
   bool is_python_group_ = false;
+  bool was_deterministic_ = false;  // The last round, on some rank.
 
   int64_t next_reorder_round_ = 0;
   int64_t reorder_pause_ = 1;

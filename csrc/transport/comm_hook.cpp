@@ -29,7 +29,7 @@ class CommHookTransport final : public Transport {
   }
 
   void start(OutgoingBucket bucket) override {
-    bucket.pack(1);  // The hook divides.
+    bucket.pack(bucket.hook_scale);
     std::vector<size_t> offsets, lengths;
     std::vector<c10::IntArrayRef> sizes;
     std::vector<at::Tensor> parameters;

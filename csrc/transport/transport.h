@@ -74,7 +74,8 @@ struct OutgoingBucket {
   const at::Tensor& flat;
   c10::ScalarType gradient_dtype;
   std::vector<Span> spans;  // From a gradient, or null, to each slot that is still to be written.
-  double scale;             // One over the number of ranks that the mean is taken over.
+  double scale;             // One over the divisor.
+  double hook_scale;        // For a comm hook, which divides by the group's size.
   c10::function_ref<BucketMember(int parameter)> member;
 };
 

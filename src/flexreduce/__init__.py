@@ -8,6 +8,7 @@ from flexreduce.errors import PeerBackwardError, RankLostError, SyncError
 from flexreduce.stats import ModuleUsage, RoundStats, Stats
 
 if TYPE_CHECKING:
+    from flexreduce._steps.loop import accumulate
     from flexreduce.ddp import FlexDDP
     from flexreduce.integrations.patching import patch
     from flexreduce.sharded import fully_shard
@@ -23,6 +24,7 @@ __all__ = [
     "RoundStats",
     "Stats",
     "SyncError",
+    "accumulate",
     "fully_shard",
     "patch",
 ]
@@ -30,6 +32,7 @@ __all__ = [
 # These import torch, which `python -m flexreduce run` must leave to the user's script.
 _LAZY = {
     "FlexDDP": "flexreduce.ddp",
+    "accumulate": "flexreduce._steps.loop",
     "fully_shard": "flexreduce.sharded",
     "patch": "flexreduce.integrations.patching",
 }

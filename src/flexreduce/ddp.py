@@ -10,9 +10,10 @@ from torch import nn
 from torch.distributed.algorithms.join import JoinHook, _JoinConfig
 from torch.nn.parallel import DistributedDataParallel
 
-from flexreduce import _self_check
+from flexreduce import _clipping, _self_check
 from flexreduce._build import load
-from flexreduce._replicated import clipping, nesting, parameters, plain_shards, replicas, report
+from flexreduce._ranks.peers import global_ranks
+from flexreduce._replicated import nesting, parameters, plain_shards, replicas, report
 from flexreduce._replicated.buffers import ModuleBuffers
 from flexreduce._replicated.experts import ExpertGroups, describe_form
 from flexreduce._replicated.join import FlexJoinHook
@@ -23,6 +24,7 @@ from flexreduce._replicated.options import (
     refuse_optimizer_in_backward,
     refuse_unsupported,
 )
+from flexreduce._torch.dtensors import spec_of
 from flexreduce._torch.engine import is_in_backward
 from flexreduce.diagnosis import Diagnosis
 from flexreduce.stats import ModuleUsage, Stats
@@ -133,8 +135,15 @@ class FlexDDP(DistributedDataParallel):
         It counts each expert and each tensor-parallel shard once. If there are any, every rank
         must call it, and all get the same bits.
         """
-        where = self.module, self.reducer.experts, self.process_group, self.device
-        return clipping.clip_grad_norm_(*where, max_norm, norm_type, error_if_nonfinite, foreach)
+        experts, group = self.reducer.experts, self.process_group
+        arguments = max_norm, norm_type, error_if_nonfinite, foreach
+        if not experts.example and not any(map(spec_of, self.parameters())):
+            return nn.utils.clip_grad_norm_(self.parameters(), *arguments)
+        ranks, named = global_ranks(group), self.module.named_parameters()
+        first: dict[torch.Tensor, int] = {
+            each: min(experts.ranks_of(name) or ranks) for name, each in named
+        }
+        return _clipping.clip_grad_norm_(first, [group], ranks, self.device, *arguments)
 
     def stats(self) -> Stats:
         """This rank's record of the last round, and its totals. It does not communicate."""

@@ -62,7 +62,7 @@ class Numbers final : public GradientMover {
   }
   Bits removed() override { return {}; }
   void pack_early(int) override {}
-  void pack_divided(int bucket, const Bits& sure_to_travel, int) override {
+  void pack_divided(int bucket, const Bits& sure_to_travel, double) override {
     EXPECT(!launched_[bucket]);
     for (int parameter : schedule_.layout().buckets()[bucket].parameters) {
       if (sure_to_travel[parameter]) pack(parameter);
@@ -73,13 +73,13 @@ class Numbers final : public GradientMover {
   }
   void do_own_share() override {}
   Bits rows_looked_up(int) override { return {}; }
-  void sum_rows(const Rows&, int) override {}
+  void sum_rows(const Rows&, double) override {}
   std::vector<GradientSpec> agree_on_new_parameters() override { return schedule_.specs(); }
 
   size_t launches() const { return launched_.count(); }
   size_t launches_before_close = 0;
 
-  void launch(int bucket, const Plan& plan, int) override {
+  void launch(int bucket, const Plan& plan, double) override {
     EXPECT(!launched_[bucket]);
     launched_.set(bucket);
     Gradients summed;
@@ -108,7 +108,7 @@ class Numbers final : public GradientMover {
     }
   }
 
-  void repair(const Bits& dense, const Bits&, int) override {
+  void repair(const Bits& dense, const Bits&, double, Batching) override {
     Gradients values;
     dense.for_each([&](int parameter) { values[parameter] = take(parameter); });
     for (const auto& [parameter, sum] : wire_.finish_sum(wire_.start_sum(rank_, values))) {

@@ -29,15 +29,15 @@ class Recorder final : public GradientMover {
   Bits with_gradient() override { return {}; }
   Bits removed() override { return {}; }
   void pack_early(int bucket) override { calls += "p" + std::to_string(bucket); }
-  void pack_divided(int, const Bits&, int) override {}
-  void launch(int bucket, const Plan&, int) override { calls += "l" + std::to_string(bucket); }
+  void pack_divided(int, const Bits&, double) override {}
+  void launch(int bucket, const Plan&, double) override { calls += "l" + std::to_string(bucket); }
   std::optional<std::string> fill_close_message(CloseMessage&) override { return std::nullopt; }
   void do_own_share() override {}
   Bits rows_looked_up(int) override { return {}; }
-  void sum_rows(const Rows&, int) override {}
+  void sum_rows(const Rows&, double) override {}
   void publish(const Bits&) override { calls += "!"; }
   std::vector<GradientSpec> agree_on_new_parameters() override { return {}; }
-  void repair(const Bits&, const Bits&, int) override {}
+  void repair(const Bits&, const Bits&, double, Batching) override {}
 
   std::string calls;
 };

@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 
 from gpu.devices import Setup, needs_cuda, on_devices
-from jobs.check import check_job, check_mesh_jobs, check_sharded_jobs, on_cards
+from jobs.check import check_job, check_mesh_jobs, check_sharded_jobs, check_step_jobs, on_cards
 from sharded.oracle import needs_support
 from sharded.test_random_programs import SEEDS, run_program
 from support.marks import slow
@@ -32,6 +32,11 @@ def test_sharded_jobs():
     check_sharded_jobs(range(12), on_cards)
 
 
-@pytest.mark.parametrize("seeds", [range(4), slow(range(4, 20))], ids=str)
+@pytest.mark.parametrize("seeds", [range(2), slow(range(2, 20))], ids=str)
 def test_jobs_on_meshes(seeds):
     check_mesh_jobs(seeds, on_cards)
+
+
+@pytest.mark.parametrize("seeds", [range(0, 15, 3), slow(range(15, 45))], ids=str)
+def test_jobs_with_accumulate(seeds):
+    check_step_jobs(seeds, on_cards)

@@ -1,7 +1,7 @@
 """Runs a drawn job in real ranks, and compares it with a replay that never sees a wrapper.
 
-As a program, which `make jobs` runs, it takes the first seed, the number of jobs, and "sharded" or
-"meshes" for the jobs of that file. It runs them on cards if there are any.
+As a program, which `make jobs` runs, it takes the first seed, the number of jobs, and "sharded",
+"meshes" or "steps" for the jobs of that file. It runs them on cards if there are any.
 """
 
 import copy
@@ -23,7 +23,7 @@ from emulator.counters import allow_faults_from_now_on
 from flexreduce import FlexDDP, SyncError
 from flexreduce._build import load
 from gpu.devices import CARDS, Setup, on_devices
-from jobs import meshes, sharded
+from jobs import meshes, sharded, steps
 from jobs.draw import draw_job
 from jobs.program import Program, Stack
 from support.cases import WIDTH
@@ -221,12 +221,15 @@ def on_cards(body, world, jobs=1):
     return on_devices(body, Setup("nccl", world), timeout=40, deadline=70 + 20 * jobs)
 
 
-def check_sharded_jobs(seeds, run=on_cpus):
+def check_sharded_jobs(seeds, run=on_cpus, train=sharded.train):
     """They share their ranks, whose start takes longer than a job. Returns how many ran."""
     for world in (2, 3, 4):
         if own := [seed for seed in seeds if 2 + seed % 3 == world]:
-            run(partial(sharded.train, own), world, len(own))
+            run(partial(train, own), world, len(own))
     return Counter({"jobs passed": len(seeds)})
+
+
+check_step_jobs = partial(check_sharded_jobs, train=steps.train)
 
 
 def check_mesh_jobs(seeds, run=on_cpus):
@@ -257,9 +260,8 @@ if __name__ == "__main__":
     import conftest  # noqa: F401  It loads, before any fork, what every rank needs.
 
     first_seed, count = map(int, sys.argv[1:3])
-    check_many = {"": None, "sharded": check_sharded_jobs, "meshes": check_mesh_jobs}[
-        "".join(sys.argv[3:])
-    ]
+    kinds = {"sharded": check_sharded_jobs, "meshes": check_mesh_jobs, "steps": check_step_jobs}
+    check_many = kinds[sys.argv[3]] if sys.argv[3:] else None
     run = on_cards if CARDS else on_cpus
     seeds, total = range(first_seed, first_seed + count), Counter()
     size = JOBS_AT_ONCE if check_many else 1

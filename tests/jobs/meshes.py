@@ -10,14 +10,14 @@ import pytest
 import torch
 from torch.distributed.fsdp import FSDPModule
 
-from flexreduce import PeerBackwardError
+from flexreduce import PeerBackwardError, accumulate
 from meshes.model import DEPTH, Batch, Subject, bare_model, expected_gradients, grid
 from meshes.order import CollectiveLog
 from support.faults import our_warnings
 from support.oracle import set_gradients
 
 STEPS = 10
-ACTIONS = ["plain", "plain", "plain", "accumulate", "by hand", "fail"]
+ACTIONS = ["plain", "plain", "plain", "no_sync", "by hand", "fail", "two rounds", "accumulate"]
 CAN_SHARD = torch.__version__ >= (2, 13)
 
 
@@ -94,6 +94,10 @@ def check_clipping(dice, subject, expected, tolerance):
     subject.grid.assert_gradients(subject.raw, clipped, tolerance)
 
 
+def weigh(batch):
+    return 1 + batch.seed % 3
+
+
 def run_job(seed, world):
     dice = random.Random(seed)
     subject = draw_subject(dice, world)
@@ -111,29 +115,43 @@ def run_job(seed, world):
         action = "plain" if step < steady_steps else dice.choice(ACTIONS)
         micro_batches = [
             steady if step < steady_steps else draw_batches(dice, subject, usual)
-            for _ in range(2 if action == "accumulate" else 1)
+            for _ in range(1 if action in ("plain", "by hand", "fail") else 2)
         ]
+        everyones, divisor = list(zip(*micro_batches, strict=True)), None
         with log:
             if action == "fail":
                 fail_at_the_end(subject, micro_batches[0], dice.randrange(subject.grid.size))
                 subject.raw.zero_grad()
                 zeros = {}
                 continue
-            for batches in micro_batches:
-                syncs = batches is micro_batches[-1] and action != "by hand"
+            if action == "accumulate":
+                counts = [dice.randrange(3) for _ in everyones]  # Partners need equally many.
+                everyones = [
+                    own[: counts[at // subject.grid.tokens.size()]]
+                    for at, own in enumerate(everyones)
+                ]
+                loop = accumulate(model, everyones[rank], weight=weigh)
+                for batch in loop:
+                    model(batch).backward()
+                divisor = sum(weigh(batch) for own in everyones for batch in own)
+                assert loop.total_weight == divisor
+            for batches in micro_batches if action != "accumulate" else ():
+                syncs = action == "two rounds" or (
+                    batches is micro_batches[-1] and action != "by hand"
+                )
                 with nullcontext() if syncs else without_sync(model):
                     model(batches[rank]).backward()
                 if is_sharded:
                     model.set_requires_gradient_sync(True)
             if action == "by hand":
                 model.sync_gradients()
-        expected = zeros | expected_gradients(subject.bare, zip(*micro_batches, strict=True))
+        expected = zeros | expected_gradients(subject.bare, everyones, divisor)
         try:
             subject.grid.assert_gradients(subject.raw, expected, tolerance)
         except AssertionError as error:
             where = f"{type(model).__name__} on {subject.grid.mesh}, step {step} ({action})"
             raise AssertionError(f"{where}: {error}\n{micro_batches}") from None
-        if not is_sharded and dice.random() < 0.3:
+        if expected and dice.random() < 0.3:
             check_clipping(dice, subject, expected, tolerance)
         set_to_none = dice.random() < 0.85
         subject.raw.zero_grad(set_to_none)

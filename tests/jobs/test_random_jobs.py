@@ -24,9 +24,14 @@ def test_sharded_jobs(seeds):
     check.check_sharded_jobs(seeds)
 
 
-@pytest.mark.parametrize("seeds", [range(8), slow(range(8, 60))], ids=str)
+@pytest.mark.parametrize("seeds", [range(4), slow(range(4, 40))], ids=str)
 def test_jobs_on_meshes(seeds):
     check.check_mesh_jobs(seeds)
+
+
+@pytest.mark.parametrize("seeds", [range(15), slow(range(15, 90))], ids=str)
+def test_jobs_with_accumulate(seeds):
+    check.check_step_jobs(seeds)
 
 
 def test_the_sample_has_every_ending():

@@ -211,7 +211,7 @@ def bare_model(experts=4):
     return Model(experts)
 
 
-def expected_gradients(bare, batches_by_rank):
+def expected_gradients(bare, batches_by_rank, divisor=None):
     """Those of one process that has every expert, and runs every rank's batches."""
     everyones = []
     for batches in batches_by_rank:
@@ -220,7 +220,7 @@ def expected_gradients(bare, batches_by_rank):
         for batch in batches:
             replica(batch).backward()
         everyones.append(gradients_of(replica))
-    return mean_of(everyones)
+    return mean_of(everyones, divisor)
 
 
 class Subject:

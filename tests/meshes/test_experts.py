@@ -13,8 +13,8 @@ from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 from torch.distributed.tensor import Shard, distribute_tensor
 from torch.utils.checkpoint import checkpoint
 
-from flexreduce import FlexDDP, RankLostError, SyncError
-from meshes.model import Batch, Subject, bare_model, grid
+from flexreduce import FlexDDP, RankLostError, SyncError, patch
+from meshes.model import Batch, Subject, bare_model, expected_gradients, grid
 from sharded.oracle import in_ranks
 from support.faults import our_warnings
 from support.oracle import assert_gradients, digest, gradients_of, mean_of, set_gradients
@@ -85,6 +85,36 @@ def test_only_the_bytes_of_busy_experts_are_sent(rank, world):
     alone.check_step()
     own = bytes_of(layer.mixture.experts for layer in alone.raw.layers)
     assert alone.model.stats().last.bytes_sent == bytes_of([alone.raw]) - own
+
+
+@in_ranks(4)
+def test_a_mean_that_is_still_there_comes_through_later_rounds_whole(rank, world):
+    for expert_parallel in (2, 4):
+        subject = Subject(expert_parallel)
+        model, ranks = subject.model, range(world)
+        model(Batch(rank)).backward()
+        model.sync_gradients()
+        model(Batch(rank, mixtures=())).backward()
+        with model.no_sync():
+            model(Batch(rank + 4, experts=(0, 1))).backward()
+        loss = model(Batch(rank + 8))
+        (loss / 2).backward(retain_graph=True)
+        (loss / 2).backward()
+        everyones = [
+            [Batch(at), Batch(at, mixtures=()), Batch(at + 4, experts=(0, 1)), Batch(at + 8)]
+            for at in ranks
+        ]
+        subject.grid.assert_gradients(subject.raw, expected_gradients(subject.bare, everyones))
+
+
+@in_ranks(4)
+def test_patch_gives_each_model_its_own_experts(rank, world):
+    layout, bare = grid(2, 1), bare_model()
+    raw = layout.spread(bare)
+    with patch(expert_groups={layer.mixture.experts: layout.replicas for layer in raw.layers}):
+        model, _teacher = map(nn.parallel.DistributedDataParallel, (raw, nn.Linear(1, 1)))
+    model(Batch(rank)).backward()
+    layout.assert_gradients(raw, expected_gradients(bare, [[Batch(at)] for at in range(world)]))
 
 
 class Heads(nn.Module):

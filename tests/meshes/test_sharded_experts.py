@@ -12,6 +12,7 @@ from flexreduce import fully_shard
 from flexreduce.sharded._channel import MeshChannel
 from meshes.model import Batch, Subject, bare_model, grid
 from sharded.oracle import device_mesh, in_ranks, needs_support
+from support.oracle import gradients_of, set_gradients
 
 pytestmark = needs_support
 
@@ -67,6 +68,16 @@ def test_one_rank_may_leave_a_recording_between_two_collectives(rank, world):
         subject.check_step(change)
         assert counts[2] > 0, "the step was not replayed"
         subject.check_step()
+
+
+@in_ranks(4)
+def test_clipping_counts_each_expert_and_shard_once(rank, world):
+    for sizes in [(2, 1), (4, 1), (2, 2)]:
+        subject = Subject(*sizes, is_sharded=True)
+        set_gradients(subject.bare, subject.check_step(partial(Batch, experts=(0, 1, 3))))
+        wanted = nn.utils.clip_grad_norm_(subject.bare.parameters(), 0.01)
+        assert torch.allclose(subject.model.clip_grad_norm_(0.01), wanted, rtol=1e-12)
+        subject.grid.assert_gradients(subject.raw, gradients_of(subject.bare))
 
 
 class Exchanging(nn.Linear):

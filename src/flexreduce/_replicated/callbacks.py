@@ -82,6 +82,10 @@ class Callbacks:
         self._reducer.unaveraged.note_local_backward(sample)
 
     @torch._disable_dynamo
+    def note_no_sync_backward(self, sample: Sequence[torch.Tensor]) -> None:
+        self._reducer.unaveraged.note_no_sync_backward(sample)
+
+    @torch._disable_dynamo
     def note_autograd_grad(self, sample: Sequence[torch.Tensor]) -> None:
         self._reducer.unaveraged.note_autograd_grad(sample)
 

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from flexreduce import _optimizer_state
 from flexreduce._build import load
 from flexreduce._diagnose import DIAGNOSE_CALL, diagnose
 from flexreduce._diagnose.advice import wrapper_remedies
@@ -112,6 +113,8 @@ class Reducer:
         self.parameters = ParameterTracker(self.core, comm_device, scan_module, scan)
         self.unaveraged = UnaveragedWatch(self.core, partial(_name_in, module))
         self.join_loop: JoinLoop | None = None
+        self.is_accumulating = False  # Inside the loop of `accumulate`.
+        _optimizer_state.serve_optimizers_of(self.parameters)
         self._first_description = describe_model(self.core, indices, experts, options)
         self._has_hook = False
 
@@ -191,11 +194,24 @@ class Reducer:
         self.core.end_forward(load().ForwardKind.TRAINS_NOTHING, [])
 
     def sync_gradients(self) -> None:
+        if not self.is_accumulating:  # That loop ends with a round, whatever its body has skipped.
+            self.run_round()
+
+    def run_round(self, failure: str | None = None) -> None:
+        """With a `failure`, every rank raises that."""
         self.unaveraged.check_for_update()
         if self.join_loop:
             self.join_loop.before_sync_gradients(self)
         self.parameters.prepare_for_sync_gradients()
-        self.core.sync_gradients()
+        self.core.sync_gradients(failure)
+
+    def exchange(self, line: str, call: str) -> list[str]:
+        """The distinct lines of all ranks. A stall report says that this rank is in `call`."""
+        self._roll_call.call = call
+        try:
+            return str(self.core.exchange_lines(f"{line}\n")).splitlines()
+        finally:
+            self._roll_call.call = None
 
     def set_comm_hook(self, state: object, hook: Callable[..., Any]) -> None:
         if self._has_hook:
@@ -224,12 +240,6 @@ class Reducer:
             self._options.reduce_dtype or widest,
             self.buffers.are_broadcast_between_rounds(),
         )
-
-        def exchange(line: str) -> list[str]:
-            self._roll_call.call = DIAGNOSE_CALL
-            try:
-                return str(self.core.exchange_lines(f"{line}\n")).splitlines()
-            finally:
-                self._roll_call.call = None
-
-        return diagnose(self.rank, self.core.timer, remedies, exchange)
+        return diagnose(
+            self.rank, self.core.timer, remedies, partial(self.exchange, call=DIAGNOSE_CALL)
+        )

@@ -1,6 +1,6 @@
 """Keeps the C++ side's hooks on a module's parameters while layers are added, frozen or swapped."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from typing import TYPE_CHECKING
 
 import torch
@@ -46,6 +46,9 @@ class ParameterTracker:
             self.scan = self.scan_module()
         self._hook_parameters()
         self._confirmed_scan = self.scan
+
+    def has_any_of(self, ids: Set[int]) -> bool:
+        return any(id(tensor) in ids for _, tensor in self.scan.named)
 
     def are_frozen(self) -> bool:
         """Whether the module's own parameters are, and not just some that are swapped in."""

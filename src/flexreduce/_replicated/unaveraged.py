@@ -1,11 +1,12 @@
 """Notices when a model is updated with gradients that no round has averaged.
 
-They come from a backward outside the wrapper, or from `autograd.grad`. Neither is a mistake in
-itself, so each is only remembered, until a round or a reduction by the user. Three rules apply:
+They come from a backward outside the wrapper or under `no_sync`, or from `autograd.grad`. None is a
+mistake in itself, so each is only remembered, until a round or a reduction by the user. Then:
 
 1. A backward outside the wrapper warns once its gradients are applied, cleared or added to.
 2. An optimizer's step with results of `autograd.grad` in `.grad` raises if a round was due.
 3. Two updates after `autograd.grad`, with no round between them, warn.
+4. An optimizer's step with gradients from `no_sync` warns.
 
 The derivatives of an averaged `.grad` are local too, so asking for those warns.
 """
@@ -36,6 +37,7 @@ _FEWEST_REDUCED_ELEMENTS = 64
 class _Source(Enum):
     BACKWARD = auto()
     AUTOGRAD_GRAD = auto()
+    NO_SYNC = auto()
 
 
 def _gradient_state(parameter: torch.Tensor) -> tuple[int, int] | None:
@@ -71,6 +73,7 @@ class UnaveragedWatch:
     def __init__(self, core: "Wrapper", name_of: Callable[[torch.Tensor], str]) -> None:
         self._core, self._name_of = core, name_of
         self._local: _LocalGradients | None = None
+        self._from_no_sync: _LocalGradients | None = None
         self._rounds_at_last_update: int | None = None
         self._has_warned = self._has_warned_of_second_derivatives = False
 
@@ -79,7 +82,11 @@ class UnaveragedWatch:
         if earlier and earlier.source is _Source.BACKWARD:
             self._warn(earlier)
         elif not self._has_warned:
-            self._remember(_Source.BACKWARD, sample)
+            self._local = self._snapshot(_Source.BACKWARD, sample)
+
+    def note_no_sync_backward(self, sample: Sequence[torch.Tensor]) -> None:
+        if not self._has_warned:
+            self._from_no_sync = self._snapshot(_Source.NO_SYNC, sample)
 
     def note_autograd_grad(self, sample: Sequence[torch.Tensor]) -> None:
         self.check_for_update()
@@ -87,7 +94,7 @@ class UnaveragedWatch:
         earlier = self._still_local()
         if earlier and earlier.source is _Source.BACKWARD:
             return
-        local = self._remember(_Source.AUTOGRAD_GRAD, sample)
+        local = self._local = self._snapshot(_Source.AUTOGRAD_GRAD, sample)
         if earlier:  # A parameter's first snapshot is the one from before `.grad` was written.
             snapshots = {id(each.parameter): each for each in local.snapshots + earlier.snapshots}
             local.snapshots = list(snapshots.values())[-_MOST_PARAMETERS:]
@@ -105,9 +112,12 @@ class UnaveragedWatch:
             self._note_update(local)
 
     def before_step(self, optimizer: torch.optim.Optimizer) -> None:
-        local = self._still_local()
-        if local is None:
-            return
+        if self._from_no_sync and self._has_been_reduced(self._from_no_sync):
+            self._from_no_sync = None
+        for local in filter(None, (self._still_local(), self._from_no_sync)):
+            self._check_step(optimizer, local)
+
+    def _check_step(self, optimizer: torch.optim.Optimizer, local: _LocalGradients) -> None:
         is_from_grad = local.source is _Source.AUTOGRAD_GRAD
         stepped = {id(each) for group in optimizer.param_groups for each in group["params"]}
         applied = [
@@ -121,7 +131,10 @@ class UnaveragedWatch:
         local.snapshots = applied
         # After a round, `.grad` may hold its mean, which the user has only clipped.
         has_had_no_round = self._core.rounds_opened == (self._rounds_at_last_update or 0)
-        if not has_had_no_round and all(each.gradient_state for each in applied):
+        if local.source is _Source.NO_SYNC:
+            self._from_no_sync = None
+            self._warn(local)
+        elif not has_had_no_round and all(each.gradient_state for each in applied):
             self._note_update(local)
         elif is_from_grad and local.was_round_due:
             name = self._name_of(applied[0].parameter)
@@ -134,24 +147,23 @@ class UnaveragedWatch:
         else:
             self._warn(local)
 
-    def _remember(self, source: _Source, sample: Sequence[torch.Tensor]) -> _LocalGradients:
+    def _snapshot(self, source: _Source, sample: Sequence[torch.Tensor]) -> _LocalGradients:
         _watch_optimizers()
         _WATCHES.add(self)
         core, snapshots = self._core, [_Snapshot(parameter) for parameter in sample]
         reduced = load().elements_reduced_by_user()
-        self._local = _LocalGradients(
-            source, core.is_armed(), snapshots, core.rounds_opened, reduced
-        )
-        return self._local
+        return _LocalGradients(source, core.is_armed(), snapshots, core.rounds_opened, reduced)
+
+    def _has_been_reduced(self, local: _LocalGradients) -> bool:
+        reduced = load().elements_reduced_by_user() - local.elements_reduced_by_user
+        elements = sum(each.parameter.numel() for each in local.snapshots)
+        # Gradients that are reduced by hand may be compressed.
+        enough = min(elements, max(_FEWEST_REDUCED_ELEMENTS, elements // 100))
+        return bool(self._core.rounds_opened != local.rounds_opened or reduced >= enough)
 
     def _still_local(self) -> _LocalGradients | None:
-        if local := self._local:
-            reduced = load().elements_reduced_by_user() - local.elements_reduced_by_user
-            elements = sum(each.parameter.numel() for each in local.snapshots)
-            # Gradients that are reduced by hand may be compressed.
-            enough = min(elements, max(_FEWEST_REDUCED_ELEMENTS, elements // 100))
-            if self._core.rounds_opened != local.rounds_opened or reduced >= enough:
-                self._local = None
+        if self._local and self._has_been_reduced(self._local):
+            self._local = None
         return self._local
 
     def _note_update(self, local: _LocalGradients) -> None:
@@ -182,9 +194,14 @@ class UnaveragedWatch:
             return
         self._has_warned = True
         name, rank = self._name_of(local.snapshots[0].parameter), self._core.rank_name
+        if_meant = "use no_sync()"
         if local.source is _Source.AUTOGRAD_GRAD:
             cause = f"{rank} updated {name!r} after autograd.grad, with no backward in between"
             cure = "Call model.sync_gradients() on every rank once .grad is written"
+        elif local.source is _Source.NO_SYNC:
+            cause = f"{rank} is stepping {name!r}, whose last backward ran under no_sync()"
+            cure = "Run a step's last backward outside no_sync(), or use flexreduce.accumulate()"
+            if_meant = "as in local SGD, ignore this warning, which comes only once"
         else:
             cause = f"a backward on {rank} reached {name!r} outside the wrapper's forward"
             cure = (
@@ -193,7 +210,7 @@ class UnaveragedWatch:
             )
         warnings.warn(
             f"flexreduce: {cause}, so its gradients were not averaged, and the replicas drift if "
-            f"they are applied. {cure}. If they are meant to be local, use no_sync().",
+            f"they are applied. {cure}. If they are meant to be local, {if_meant}.",
             RuntimeWarning,
             stacklevel=2,
         )

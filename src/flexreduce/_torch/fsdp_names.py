@@ -33,7 +33,7 @@ NEEDED = {
         _reduce_scatter_comm _reduce_scatter_process_group _to_sharded _training_state
         _wait_for_post_backward all_reduce_grads comm_ctx device device_handle fsdp_params
         gradient_divide_factor is_sharded is_sharded_post_forward is_unsharded
-        mesh_info post_backward
+        force_sum_reduction_for_comms mesh_info post_backward
         post_forward_mesh_info reduce_grads reduce_scatter_unused_params reshard
         reshard_after_backward unshard unshard_async_op unshard_in_backward use_training_state
         wait_for_unshard

@@ -5,6 +5,7 @@ the whole call, which is a `ShardedModule` here.
 """
 
 import contextlib
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple, Protocol, cast
 
@@ -82,6 +83,7 @@ class Unit(FSDPParamGroup):
     _owner: UnitOwner
     _state: FSDPState
     _awaiting_all_reduce = 0  # What `set_requires_all_reduce(False)` has left reduced in part.
+    direct_gradient_scale = 1.0  # For gradients that reach a shard, and so miss the reduce.
     # These two end with the gathered copy.
     was_gathered_by_all_ranks = False
     _shard_watch: WriteWatch | None = None
@@ -284,6 +286,22 @@ class Unit(FSDPParamGroup):
         if self._partial_reduce_output is not None and not self._awaiting_all_reduce & ~bits:
             self._partial_reduce_output.zero_()  # It stays, since all ranks must agree on that.
 
+    @property
+    def data_parallel_size(self) -> int:
+        names = ("shard_mesh_size", "replicate_mesh_size")
+        return math.prod(getattr(self.mesh_info, name, 1) for name in names)
+
+    def dividing_by(self, divisor: float, ranks: int) -> "_Replaced":
+        """In the block every backward reduces, and divides by this and not by `ranks`."""
+        return _Replaced(
+            self,
+            reduce_grads=True,
+            all_reduce_grads=True,
+            gradient_divide_factor=divisor,
+            force_sum_reduction_for_comms=True,  # Gloo has no other way, and NVLink no faster one.
+            direct_gradient_scale=ranks / divisor,
+        )
+
     def held_gradients(self) -> int:
         """The parameters for which this rank has something to reduce."""
         if not self.has_been_gathered:
@@ -370,7 +388,7 @@ class Unit(FSDPParamGroup):
 
     @property
     def _would_divide_twice(self) -> bool:
-        """torch 2.13 can, if there is no reduce-scatter, as for an expert that one rank holds."""
+        """Before 2.16 torch can, with no reduce-scatter, as for an expert that one rank holds."""
         if self.gradient_divide_factor is None or torch.__version__ >= "2.16":
             return False
         return not isinstance(self.mesh_info, FSDPMeshInfo) or self.mesh_info.shard_mesh_size == 1

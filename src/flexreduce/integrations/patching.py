@@ -36,6 +36,15 @@ def _blank_wrapper(native_class: type) -> Any:
     return object.__new__(_flexible_class(native_class))
 
 
+def _options_for(options: dict[str, Any], module: Any = None, *_: Any, **__: Any) -> dict[str, Any]:
+    """A block may wrap several models, and each gets only its own experts."""
+    if not options.get("expert_groups") or not hasattr(module, "modules"):
+        return options
+    own = {id(each) for each in (*module.modules(), *module.parameters())}
+    groups = {key: group for key, group in options["expert_groups"].items() if id(key) in own}
+    return {**options, "expert_groups": groups}
+
+
 class ConstructorPatch:
     """Takes over DDP's constructor from its creation until ``undo``."""
 
@@ -56,7 +65,9 @@ class ConstructorPatch:
                 on_wrap(wrapper)
             else:
                 wrapper.__class__ = _flexible_class(wrapper.__class__)
-                FlexDDP.__init__(wrapper, *args, **{**options, **kwargs})
+                FlexDDP.__init__(
+                    wrapper, *args, **{**_options_for(options, *args, **kwargs), **kwargs}
+                )
 
         self._restore = Patch.DDP_CONSTRUCTOR.apply(construct)
 

@@ -11,6 +11,8 @@ __all__ = ["FlexDDPCallback", "FlexDDPFabricStrategy", "FlexDDPStrategy"]
 class FlexDDPStrategy(_lightning.TrainerStrategy, pytorch_lightning.strategies.DDPStrategy):
     """For ``pytorch_lightning.Trainer(strategy=FlexDDPStrategy())``."""
 
+    _combined_loader_class = pytorch_lightning.utilities.CombinedLoader
+
 
 class FlexDDPFabricStrategy(_lightning.FabricStrategy, lightning_fabric.strategies.DDPStrategy):
     """For ``lightning_fabric.Fabric(strategy=FlexDDPFabricStrategy())``."""

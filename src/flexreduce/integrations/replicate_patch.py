@@ -27,13 +27,18 @@ def patch_replicate(
             finally:
                 undo()
 
-        def sync_gradients() -> None:
-            """Takes the place of a backward. While gradient sync is off, it does nothing."""
+        def wrapper() -> Any:
             if not state.has_initialized:
                 state.lazy_init()
-            if not state._no_sync:
-                state._ddp.sync_gradients()
+            return state._ddp
 
+        def sync_gradients() -> None:
+            """Takes the place of a backward. While gradient sync is off, it does nothing."""
+            built = wrapper()  # The peers build theirs in their first forward.
+            if not state._no_sync:
+                built.sync_gradients()
+
+        vars(module)["_flex_wrapper"] = wrapper  # For `accumulate`.
         state.init = build_patched
         if not hasattr(module, "sync_gradients"):
             vars(module)["sync_gradients"] = sync_gradients

@@ -2,6 +2,7 @@
 
 import torch.distributed as dist
 
+from flexreduce._build import load
 from flexreduce.errors import PeerBackwardError
 from flexreduce.sharded._mesh_models import MeshModels
 from flexreduce.sharded._model import Model
@@ -27,6 +28,7 @@ class BackwardPass:
         self._mesh_models, self._negotiator = models, models.negotiator
         self.reached: dict[str, Model] = {}
         self.failures: list[str] = []  # The ranks whose backward raised, once all know of them.
+        self.have_all_run_out = False
 
     def advance(self, phase: Phase, model_key: str = "") -> None:
         """Begins the pass, or makes it one that reduces."""
@@ -34,7 +36,8 @@ class BackwardPass:
             self._negotiator.begin_pass(phase, model_key)
         self._negotiator.phase = max(self._negotiator.phase, phase)
 
-    def close(self, has_failed: bool) -> None:
+    def close(self, has_failed: bool, has_run_out: bool = False) -> None:
+        """With `has_run_out`, this rank has no more micro-batches in its loop of `accumulate`."""
         phase, reached = self._negotiator.phase, list(self.reached.values())
         if phase is Phase.FORWARD:
             for model in reached:
@@ -43,7 +46,7 @@ class BackwardPass:
             return
         try:
             if phase.can_reduce:
-                self._close_with_peers(has_failed)
+                self._close_with_peers(has_failed, has_run_out)
             else:
                 self._end_backward_of(reached)
                 units = (unit for model in reached for unit in model.units)
@@ -56,13 +59,14 @@ class BackwardPass:
             model.end_backward()
         extend_zero_grad_of_holders(models)
 
-    def _close_with_peers(self, has_failed: bool) -> None:
+    def _close_with_peers(self, has_failed: bool, has_run_out: bool) -> None:
         negotiator = self._negotiator
         if negotiator.phase is Phase.BACKWARD and not has_failed:
             negotiator.reduce_leftovers()
         failure = f"rank {dist.get_rank()}" if has_failed else ""
         mine = Request(negotiator.phase, Need.END, subject=failure, models=sorted(self.reached))
-        requests = negotiator.meet(mine)
+        requests = negotiator.meet(mine._replace(has_run_out=has_run_out))
+        self.have_all_run_out = all(request.has_run_out for request in requests)
         phases = {request.phase for request in requests}
         if Phase.BACKWARD not in phases or not all(phase.can_reduce for phase in phases):
             return  # This rank stood in for a backward that no peer has run.
@@ -80,7 +84,9 @@ class BackwardPass:
             unit.drop_unreduced_gradients()
         with Blocked():  # On a GPU this is where backward waits for the last reduce.
             self._end_backward_of(reached_anywhere)
-        if not failures:
+        if self.have_all_run_out and not negotiator.runner.reduced:
+            self._mesh_models.timer.enter(load().StepPhase.BEFORE_FORWARD)
+        elif not failures:
             sent, skipped = count_gradient_bytes(reached_anywhere, negotiator.runner.reduced)
             self._mesh_models.timer.end_step(negotiator.channel.waiting.round - 1, sent, skipped)
         elif not has_failed:

@@ -3,6 +3,7 @@
 import threading
 import weakref
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -124,11 +125,13 @@ class MeshModels:
             if not all(unit.number in request.gathered for request in requests):
                 unit.drop_gathered_copy()
 
-    def diagnose(self) -> Diagnosis:
-        def exchange(line: str) -> Sequence[str]:
-            self.channel.waiting.call = DIAGNOSE_CALL
-            self._meet_outside_pass(Request(Phase.OUTSIDE, Need.COLLECTIVE, labels=[_OUTSIDE]))
-            self.channel.waiting.call = None
-            return self.channel.exchange(line)
+    def exchange_between_passes(self, line: str, call: str) -> Sequence[str]:
+        """Serves until all ranks have come. A stall report says that this one is in `call`."""
+        self.channel.waiting.call = call
+        self._meet_outside_pass(Request(Phase.OUTSIDE, Need.COLLECTIVE, labels=[_OUTSIDE]))
+        self.channel.waiting.call = None
+        return self.channel.exchange(line)
 
+    def diagnose(self) -> Diagnosis:
+        exchange = partial(self.exchange_between_passes, call=DIAGNOSE_CALL)
         return diagnose(dist.get_rank(), self.timer, SHARDED_REMEDIES, exchange)

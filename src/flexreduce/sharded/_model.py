@@ -23,6 +23,11 @@ class Model:
         self.progress = Progress.IDLE
         # A reentrant checkpoint around the last forward has left no node of it in the graph.
         self.is_hidden_from_graph = False
+        self.is_accumulating = False  # Inside the loop of `accumulate`.
+
+    @property
+    def is_trainable(self) -> bool:
+        return any(shard.requires_grad for unit in self.units for shard in unit.shards)
 
     @property
     def reduces_gradients(self) -> bool:

@@ -6,12 +6,14 @@ import sys
 import threading
 import weakref
 from collections import Counter
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol, cast
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
+from flexreduce import _clipping
 from flexreduce._build import load
 from flexreduce._torch.fsdp_state import ModuleState
 from flexreduce._torch.fsdp_unit import GatherOptions, Unit
@@ -131,7 +133,7 @@ class ShardedModule:
             return
         self._mesh, self._key = mesh, Job.current().register(self, mesh)
         for module in self.state.modules:
-            for name in ("sync_gradients", "diagnose"):
+            for name in ("sync_gradients", "clip_grad_norm_", "diagnose"):
                 if not hasattr(type(module), name) and name not in dict(module.named_children()):
                     vars(module).setdefault(name, getattr(self, name))
 
@@ -145,6 +147,11 @@ class ShardedModule:
     def units_below(self) -> list[Unit]:
         return [unit for state in self.state.states_below() for unit in self.of(state).units]
 
+    def connect(self) -> None:
+        """A collective, the first time for each model."""
+        load().note_sharded_forward_on_this_thread()
+        self._connect()
+
     def _connect(self) -> None:
         if "model" in vars(self):
             return
@@ -156,7 +163,7 @@ class ShardedModule:
             )
         Job.current().add_model(root, self.of(root)._key, self.of(root)._mesh)
 
-    # These two become methods of the user's module.
+    # `sync_gradients`, `clip_grad_norm_` and `diagnose` become methods of the user's module.
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def sync_gradients(self) -> None:
@@ -167,21 +174,41 @@ class ShardedModule:
         stands for one backward, however many sharded models that reaches. While gradient sync is
         off, it does nothing.
         """
-        load().note_sharded_forward_on_this_thread()
-        self._connect()
-        if self.model.reduces_gradients:
-            self.abandon_forward()
-            self.models.timer.enter(load().StepPhase.BACKWARD)
-            backward = BackwardPass(self.models)
-            backward.reached[self.model.key] = self.model
-            backward.advance(Phase.BACKWARD)
-            backward.close(has_failed=False)
+        self.connect()
+        if self.model.reduces_gradients and not self.model.is_accumulating:
+            self.begin_stand_in([self.model]).close(has_failed=False)
+
+    def begin_stand_in(self, models: Iterable[Model]) -> BackwardPass:
+        """A pass that takes the place of a backward, once it is closed."""
+        self.abandon_forward()
+        self.models.timer.enter(load().StepPhase.BACKWARD)
+        backward = BackwardPass(self.models)
+        backward.reached.update((model.key, model) for model in models)
+        backward.advance(Phase.BACKWARD)
+        return backward
+
+    @torch.no_grad()
+    def clip_grad_norm_(
+        self,
+        max_norm: float,
+        norm_type: float = 2.0,
+        error_if_nonfinite: bool = False,
+        foreach: bool | None = None,
+    ) -> torch.Tensor:
+        """As `FlexDDP.clip_grad_norm_`, for the shards in this module and below, on any meshes."""
+        self.connect()
+        ranks, first = ranks_of(self._mesh), dict[torch.Tensor, int]()
+        for unit in self.units_below:
+            first |= dict.fromkeys(unit.shards, min(ranks & ranks_of(unit.mesh_info.mesh)))
+        where = self._mesh.get_all_groups(), ranks, self.state.device
+        return _clipping.clip_grad_norm_(
+            first, *where, max_norm, norm_type, error_if_nonfinite, foreach
+        )
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def diagnose(self) -> Diagnosis:
         """As `FlexDDP.diagnose`. Every rank of the model's mesh must call it, between steps."""
-        load().note_sharded_forward_on_this_thread()
-        self._connect()
+        self.connect()
         if self.models.negotiator.phase is not Phase.OUTSIDE or running_backward():
             raise SyncError(
                 f"diagnose() was called during a forward or backward on rank {dist.get_rank()}: "

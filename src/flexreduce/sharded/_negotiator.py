@@ -306,6 +306,10 @@ class Negotiator:
             return ""
         if any(unit.uses_symmetric_memory for unit in units):
             return ""  # Peers would not hear in time that a rank has left the recording.
+        if torch.are_deterministic_algorithms_enabled():
+            return (
+                ""  # A wrong recording moves gradients in their buffer, which can change the bits.
+            )
         start = [operation.unit for operation in first.operations]
         setup = [(unit.number, unit.reduce_grads, unit.is_sharded) for unit in units]
         digest = zlib.crc32(repr((start, setup, torch.is_grad_enabled())).encode())

@@ -48,6 +48,7 @@ class Runner:
         self.reduced: dict[int, int] = {}  # By unit number: the gradients that have travelled.
         # By unit number: the gradients to which this rank has added something in this pass.
         self.contributed: dict[int, int] = {}
+        self.reduces_run = 0  # In all passes.
         self._channel = channel
         self._to_replay: deque[tuple[Step, Unit | None]] = deque()  # The rest of that recording.
         # By unit number, if only some ranks reduce the unit together: the first of those.
@@ -84,6 +85,7 @@ class Runner:
             self.note_contribution(unit, unit.held_gradients() & operation.present)
             self.reduced[unit.number] = self.reduced.get(unit.number, 0) | operation.present
             if operation.present:
+                self.reduces_run += 1
                 extra_buffers = self.lookahead.extra_reduce_buffers(unit)
                 unit.reduce(operation.present, operation.all_reduces, extra_buffers)
             return

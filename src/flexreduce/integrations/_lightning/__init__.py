@@ -11,6 +11,7 @@ from torch import nn
 
 from flexreduce._replicated.options import given, read_options
 from flexreduce.integrations import _figures
+from flexreduce.integrations._lightning.idle_ranks import IdleRanks
 from flexreduce.integrations.patching import patch
 
 
@@ -36,7 +37,7 @@ class Strategy:
         super().__init__(*args, **kwargs)
 
 
-class TrainerStrategy(Strategy):
+class TrainerStrategy(Strategy, IdleRanks):
     def _setup_model(self, model: nn.Module) -> Any:
         with patch(**self._flex_options):
             return super()._setup_model(model)  # type: ignore[misc]

@@ -8,6 +8,8 @@ from flexreduce.integrations import _lightning
 class FlexDDPStrategy(_lightning.TrainerStrategy, pytorch.strategies.DDPStrategy):
     """For ``lightning.Trainer(strategy=FlexDDPStrategy())``."""
 
+    _combined_loader_class = pytorch.utilities.CombinedLoader
+
 
 class FlexDDPFabricStrategy(_lightning.FabricStrategy, fabric.strategies.DDPStrategy):
     """For ``lightning.Fabric(strategy=FlexDDPFabricStrategy())``."""

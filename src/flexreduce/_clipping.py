@@ -1,7 +1,7 @@
 """Clips gradients by the norm of a whole model, of which each rank holds only a part."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import reduce
 from types import SimpleNamespace
 from typing import Any, cast
@@ -11,7 +11,6 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from flexreduce._ranks.peers import global_ranks
-from flexreduce._replicated.experts import Experts
 from flexreduce._torch import dtensors
 
 
@@ -31,7 +30,7 @@ class _WholeNorm:
         )
 
     def combine(self, norms: Tensor) -> Tensor:
-        return cast(Tensor, torch.linalg.vector_norm(norms, self._order or 1))
+        return cast(Tensor, torch.linalg.vector_norm(norms, self._order))
 
     def over_mesh(
         self, parameters: Sequence[Tensor], mesh: Any, dimensions: Sequence[int]
@@ -47,45 +46,47 @@ class _WholeNorm:
 
 
 def clip_grad_norm_(
-    module: nn.Module,
-    experts: Experts,
-    group: dist.ProcessGroup,
+    first_holders: Mapping[Tensor, int],
+    groups: Sequence[dist.ProcessGroup],
+    data_parallel_ranks: Collection[int],
     comm_device: torch.device,
     max_norm: float,
     norm_type: float,
     error_if_nonfinite: bool,
     foreach: bool | None,
 ) -> Tensor:
-    named = list(module.named_parameters())
-    parameters = [parameter for _, parameter in named]
-    if not experts.example and not any(map(dtensors.spec_of, parameters)):
-        return nn.utils.clip_grad_norm_(
-            parameters, max_norm, norm_type, error_if_nonfinite, foreach
-        )
+    """`first_holders` gives each parameter one of the data-parallel ranks that have it, or a shard.
 
+    A gather over each of the `groups` in turn reaches all of those ranks.
+    """
+    if norm_type == 0:
+        raise ValueError("norm_type=0 would count a parameter once for each shard: use another")
     # The sets do not depend on which gradients there are, so all ranks issue the same collectives.
-    wrapper_ranks, rank = global_ranks(group), dist.get_rank()
+    parameters, rank = list(first_holders), dist.get_rank()
     sets: dict[tuple[Any, tuple[int, ...], int], list[Tensor]] = {}
-    for name, parameter in named:
-        spec, holders = dtensors.spec_of(parameter), experts.ranks_of(name) or wrapper_ranks
-        key = spec and spec.mesh, dtensors.sharded_dimensions(parameter), holders[0]
+    for parameter, first_holder in first_holders.items():
+        spec = dtensors.spec_of(parameter)
+        key = spec and spec.mesh, dtensors.sharded_dimensions(parameter), first_holder
         sets.setdefault(key, []).append(parameter)
 
     whole = _WholeNorm(float(norm_type), foreach, comm_device)
     counted = [whole.nothing]
     for (mesh, dimensions, first_holder), members in sets.items():
         norm = whole.over_mesh(members, mesh, dimensions)
-        # If the mesh spreads experts over the wrapper's ranks, each of those now has their norm.
+        # If the mesh spreads experts over data-parallel ranks, each of those now has their norm.
         sharing = (set(global_ranks(mesh.get_group(at))) for at in dimensions)
         if rank == first_holder and all(
-            rank == min(each.intersection(wrapper_ranks)) for each in sharing
+            rank == min(each.intersection(data_parallel_ranks)) for each in sharing
         ):
             counted.append(norm)
-    total = whole.combine(_from_all_ranks(whole.combine(torch.stack(counted)), group))
+    total = whole.combine(torch.stack(counted))
+    for group in groups:
+        total = whole.combine(_from_all_ranks(total, group))
     # Tensor-parallel ranks each compute the gradients that they all hold, perhaps with other bits.
     meshes = dict.fromkeys(mesh for mesh, _, _ in sets if mesh)
-    for each in (each for mesh in meshes for each in mesh.get_all_groups()):
-        total = _from_all_ranks(total, each).max()
+    for group in dict.fromkeys(each for mesh in meshes for each in mesh.get_all_groups()):
+        if not set(global_ranks(group)).issubset(data_parallel_ranks):
+            total = _from_all_ranks(total, group).max()
 
     dtypes = (each.grad_dtype or each.dtype for each in parameters if each.requires_grad)
     total = total.to(reduce(torch.promote_types, dtypes, next(dtypes, torch.float32)).to_real())

@@ -4,17 +4,32 @@ Such a parameter has no optimizer state, but `torch.distributed.checkpoint` load
 that has state for all, and fails on the missing keys. So the optimizer's state dict gets a
 *placeholder* for it: the state as it would be just before a first step, with `step` 0. An optimizer
 that has these hooks removes it again when it loads.
+
+Only torch's optimizers tell what that state is. For others it is zeros, which could be wrong in an
+optimizer without these hooks, so it is added only where a distributed checkpoint needs it.
 """
 
+import functools
+import traceback
 import weakref
-from typing import Any
+from collections.abc import Set
+from typing import Any, Protocol
 
 import torch
 from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from flexreduce._torch.dtensors import is_dtensor
 from flexreduce._torch.optimizers import initial_state
 
+
+class _Parameters(Protocol):
+    def has_any_of(self, ids: Set[int]) -> bool: ...
+
+
 _HOOKED: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+_OF_WRAPPERS: weakref.WeakSet[_Parameters] = weakref.WeakSet()
+_OF_NO_WRAPPER: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
 
 def _zeros_like_state(
@@ -34,22 +49,43 @@ def _zeros_like_state(
     return zeros
 
 
+def _is_called_by_distributed_checkpoint() -> bool:
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
+    return any(name.startswith("torch.distributed.checkpoint") for name in modules)
+
+
 def _add_placeholders(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
     groups = optimizer.param_groups
     stepped = [[p for p in group["params"] if optimizer.state.get(p)] for group in groups]
+    if not any(stepped):
+        return
+    needs_all = _is_called_by_distributed_checkpoint()
     for group, packed, neighbours in zip(groups, state_dict["param_groups"], stepped, strict=True):
         # Options such as `amsgrad` give each group its own keys.
         examples = neighbours or [param for params in stepped for param in params]
         for param, index in zip(group["params"], packed["params"], strict=True):
-            if param.requires_grad and not optimizer.state.get(param):
+            if not param.requires_grad or optimizer.state.get(param):
+                continue
+            state = initial_state(optimizer, group, param)
+            if not state and (needs_all or is_dtensor(param)):
                 tried = (_zeros_like_state(optimizer.state[e], e, param) for e in examples)
-                if zeros := next(filter(None, tried), None):
-                    state_dict["state"][index] = zeros | initial_state(optimizer, group, param)
+                state = next(filter(None, tried), None)
+            if state:
+                state_dict["state"][index] = state
+
+
+def _is_placeholder(state: dict[str, Any]) -> bool:
+    if "step" in state:
+        return bool(state["step"] == 0)
+    # Each rank would judge a DTensor by its own shard.
+    return all(
+        isinstance(v, torch.Tensor) and not is_dtensor(v) and not v.any() for v in state.values()
+    )
 
 
 def _remove_placeholders(optimizer: Optimizer) -> None:
     for param, state in list(optimizer.state.items()):
-        if state.get("step") == 0:
+        if isinstance(state, dict) and state and _is_placeholder(state):
             del optimizer.state[param]
 
 
@@ -66,3 +102,24 @@ def add_state_dict_hooks(optimizer: Optimizer) -> None:
         _remove_placeholders(optimizer)  # A plain `load_state_dict` may have come before the hooks.
         optimizer.register_load_state_dict_post_hook(_remove_placeholders)
     optimizer.register_state_dict_post_hook(_add_placeholders)
+
+
+def serve_optimizers_of(parameters: _Parameters) -> None:
+    """An optimizer that holds one of these gets the hooks at its next step."""
+    _OF_WRAPPERS.add(parameters)
+    _OF_NO_WRAPPER.clear()
+    _watch_steps()
+
+
+@functools.cache
+def _watch_steps() -> None:
+    def before_step(optimizer: Optimizer, *unused: Any) -> None:
+        if torch.compiler.is_compiling() or optimizer in _HOOKED or optimizer in _OF_NO_WRAPPER:
+            return
+        ids = {id(param) for group in optimizer.param_groups for param in group["params"]}
+        if any(each.has_any_of(ids) for each in _OF_WRAPPERS):
+            add_state_dict_hooks(optimizer)
+        else:
+            _OF_NO_WRAPPER.add(optimizer)
+
+    register_optimizer_step_pre_hook(before_step)

@@ -1,0 +1,1 @@
+"""`accumulate`: one optimizer step from any number of micro-batches on each rank."""

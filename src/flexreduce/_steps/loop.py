@@ -1,0 +1,190 @@
+"""The loop over a step's micro-batches. docs/steps.md is its manual."""
+
+import dis
+import inspect
+import json
+import math
+import sys
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from typing import Any, Generic, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from flexreduce._steps.parts import Part, parts_of
+from flexreduce.errors import PeerBackwardError, RankLostError, SyncError
+
+Batch = TypeVar("Batch")
+_HAS_MORE_GRADIENTS = "+"
+
+
+def accumulate(
+    model: nn.Module | Sequence[nn.Module],
+    micro_batches: Iterable[Batch],
+    *,
+    weight: Callable[[Batch], float | torch.Tensor] | None = None,
+) -> "Accumulation[Batch]":
+    """Loop over the result to run one step's micro-batches, of which a rank may have any number.
+
+    After the loop, each gradient is the sum over all ranks' micro-batches, divided by the sum of
+    their weights. The body runs a forward and a backward, and may skip them. Every rank must call
+    this once for each step.
+
+    Args:
+        model: A FlexDDP or a module sharded by flexreduce, or a list of them.
+        micro_batches: A finite iterable, which is read to its end at once.
+        weight: Gives a micro-batch's weight, such as its number of tokens. By default, 1.
+
+    Raises:
+        SyncError: On every rank, if a weight is negative or not finite, or after the loop if there
+            are gradients and the weights add up to zero.
+    """
+    models = [model] if isinstance(model, nn.Module) else list(model)
+    return Accumulation(models, micro_batches, weight)
+
+
+class Accumulation(Generic[Batch]):
+    """What `accumulate` returns. `total_weight` is the sum of the weights on all ranks."""
+
+    total_weight: float
+
+    def __init__(
+        self,
+        models: Sequence[nn.Module],
+        micro_batches: Iterable[Batch],
+        weight: Callable[[Batch], Any] | None,
+    ) -> None:
+        self._models, self._parts = models, parts_of(models)
+        self._rank = dist.get_rank() if dist.is_initialized() else 0
+        own_error, own_weight, complaint = None, 0.0, ""
+        try:
+            self._batches = list(micro_batches)
+            own_weight = _add_up([weight(each) if weight else 1 for each in self._batches])
+        except _BadWeightError as error:
+            complaint = f"on rank {self._rank}, {error}. No micro-batch has been run"
+        except Exception as error:  # The other ranks must not be left waiting.
+            own_error = error
+            complaint = (
+                f"reading or weighing the micro-batches raised {error!r} on rank {self._rank}"
+            )
+        self._totals = []
+        for part in self._parts:
+            heard = sorted(
+                map(json.loads, part.open(json.dumps([self._rank, own_weight, complaint])))
+            )
+            complaint = next((text for *_, text in heard if text), "")
+            self._totals.append(math.fsum(each for _, each, _ in heard) / part.ranks_for_each_batch)
+        if complaint:
+            raise own_error or SyncError(complaint)
+        self.total_weight = self._totals[0]
+
+    def __len__(self) -> int:
+        return len(self._batches)
+
+    def __iter__(self) -> Iterator[Batch]:
+        with ExitStack() as stack:
+            for part, total in zip(self._parts, self._totals, strict=True):
+                stack.enter_context(part.dividing_by(total))
+            try:
+                for at, batch in enumerate(self._batches, start=1):
+                    if at == len(self._batches):
+                        # Ranks that used different models could not agree on a second one.
+                        self._parts[0].before_last_micro_batch()
+                    yield batch
+            except GeneratorExit:
+                self._leave_early()
+                raise
+            self._finish(failure="")
+
+    def _leave_early(self) -> None:
+        """Python discards an exception from here, so a failed step must leave no gradient."""
+        if sys.is_finalizing():
+            return
+        is_break = _is_break()
+        failure = (
+            f"rank {self._rank} left the loop of accumulate() by an exception, so this step's "
+            "gradients are incomplete. Call zero_grad() on every rank, then repeat or skip the step"
+        )
+        try:
+            self._finish("" if is_break else failure)
+        except SyncError as error:
+            for model in self._models:
+                model.zero_grad()
+            if is_break:
+                message = f"flexreduce: the gradients have been cleared, because {error}"
+                warnings.warn(message, RuntimeWarning, stacklevel=3)
+
+    def _finish(self, failure: str) -> None:
+        errors: list[SyncError] = []
+
+        def attempt(step: Callable[..., None], *arguments: Any) -> None:
+            """The ranks are still in step after these errors, and other models need them."""
+            try:
+                step(*arguments)
+            except RankLostError:
+                raise
+            except SyncError as error:
+                errors.append(error)
+
+        for part in self._parts:
+            attempt(part.finish, failure)
+        for part, total in zip(self._parts, self._totals, strict=True):
+            attempt(self._agree_on_ending, part, total, failure)
+        if errors:
+            raise errors[0]
+
+    @staticmethod
+    def _agree_on_ending(part: Part, total: float, failure: str) -> None:
+        """A rank may have raised, or run one more backward, after the gradients were averaged."""
+        heard = part.exchange(failure or _HAS_MORE_GRADIENTS * part.has_undivided_gradients)
+        if failures := [line for line in heard if line not in ("", _HAS_MORE_GRADIENTS)]:
+            raise PeerBackwardError(failures[0])
+        if _HAS_MORE_GRADIENTS in heard and not total:
+            raise SyncError(
+                "the weights of all ranks' micro-batches add up to zero, so the gradients cannot "
+                "be divided by that. Call zero_grad(), and skip the backward if total_weight is 0"
+            )
+        if _HAS_MORE_GRADIENTS in heard:
+            part.add_remaining_gradients()
+
+
+class _BadWeightError(Exception):
+    pass
+
+
+def _add_up(weights: Sequence[Any]) -> float:
+    for at, weight in enumerate(weights):
+        is_number = (
+            weight.numel() == 1
+            if isinstance(weight, torch.Tensor)
+            else hasattr(weight, "__float__")
+        )
+        if not is_number:
+            raise _BadWeightError(
+                f"the weight of micro-batch {at} is {weight!r}, and must be a number or a tensor "
+                "of one element"
+            )
+    values = [float(each.detach() if isinstance(each, torch.Tensor) else each) for each in weights]
+    for at, value in enumerate(values):
+        if not 0 <= value < math.inf:
+            raise _BadWeightError(
+                f"the weight of micro-batch {at} is {value}, and must be finite and not negative"
+            )
+    return math.fsum(values)
+
+
+def _is_break() -> bool:
+    """Whether the loop is being left by `break` or `return`, and not by an exception.
+
+    Python tells a generator the same in both cases. But only `break` and `return` have the loop's
+    frame drop the iterator by an instruction. Generators such as tqdm's may lie in between.
+    """
+    frame = sys._getframe(3)
+    while dis.opname[frame.f_code.co_code[frame.f_lasti]] not in ("POP_TOP", "POP_ITER"):
+        if not frame.f_code.co_flags & inspect.CO_GENERATOR or frame.f_back is None:
+            return False
+        frame = frame.f_back
+    return True

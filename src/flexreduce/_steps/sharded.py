@@ -1,0 +1,74 @@
+"""The sharded models' part in a step. Every backward reduces, so gradients stay sharded."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+
+import torch.distributed as dist
+
+from flexreduce._steps.replicated import ACCUMULATE_CALL
+from flexreduce.errors import PeerBackwardError, SyncError
+from flexreduce.sharded._mesh_models import MeshModels
+from flexreduce.sharded._module import ShardedModule
+
+
+class ShardedPart:
+    def __init__(self, modules: Sequence[ShardedModule]) -> None:
+        self._modules, self._models = modules, modules[0].models
+        self._units = list(dict.fromkeys(unit for each in modules for unit in each.model.units))
+        self._data_parallel_size = max((unit.data_parallel_size for unit in self._units), default=1)
+        self.ranks_for_each_batch = len(self._models.channel.ranks) // self._data_parallel_size
+        self.has_undivided_gradients = False
+        self._total_weight, self._reduces_before = 0.0, 0
+
+    def open(self, line: str) -> Sequence[str]:
+        if any(each.model.is_accumulating for each in self._modules):
+            raise SyncError(
+                f"accumulate() was called inside its own loop on rank {dist.get_rank()}. Use one "
+                "loop for each step"
+            )
+        return self.exchange(line)
+
+    def exchange(self, line: str) -> Sequence[str]:
+        return self._models.exchange_between_passes(line, ACCUMULATE_CALL)
+
+    @contextmanager
+    def dividing_by(self, total_weight: float) -> Iterator[None]:
+        self._total_weight = total_weight
+        self._reduces_before = self._models.negotiator.runner.reduces_run
+        with ExitStack() as stack:
+            for unit in self._units:
+                stack.enter_context(unit.dividing_by(total_weight or 1, self._data_parallel_size))
+            for module in self._modules:
+                module.model.is_accumulating = True
+                stack.callback(setattr, module.model, "is_accumulating", False)
+            yield
+
+    def before_last_micro_batch(self) -> None:
+        pass
+
+    def finish(self, failure: str) -> None:
+        """Stands in for the peers' remaining backwards, until they too have run out."""
+        errors = []
+        while True:
+            backward = self._modules[0].begin_stand_in(each.model for each in self._modules)
+            try:
+                backward.close(has_failed=False, has_run_out=True)
+            except PeerBackwardError as error:
+                errors.append(error)
+            if backward.have_all_run_out:
+                break
+        has_reduced = self._models.negotiator.runner.reduces_run > self._reduces_before
+        self.has_undivided_gradients = has_reduced and not self._total_weight
+        if errors:
+            raise errors[0]
+
+    def add_remaining_gradients(self) -> None:
+        raise AssertionError("every reduce divides, unless the total weight is zero")
+
+
+def sharded_parts(modules: Sequence[ShardedModule]) -> list[ShardedPart]:
+    by_ranks: dict[MeshModels, list[ShardedModule]] = {}
+    for module in modules:
+        module.connect()
+        by_ranks.setdefault(module.models, []).append(module)
+    return [ShardedPart(each) for each in by_ranks.values()]
