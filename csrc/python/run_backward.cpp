@@ -126,6 +126,9 @@ py::object call_engine(const py::object& run_backward, const py::args& arguments
   py::object result;
   try {
     show_to_sharded_models(*call, arguments, keywords);
+    if (const auto& sharded = call->backward().sharded; sharded && is_constant) {
+      PythonShardedBackward::object_of(sharded).attr("stand_in_for_awaited_backwards")();
+    }
     result = run_backward(*arguments, **keywords);
   } catch (const py::error_already_set& error) {
     const std::optional<Fault> fault = without_gil([&] { return call->raised(); });

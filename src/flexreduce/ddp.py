@@ -338,6 +338,8 @@ class FlexDDP(DistributedDataParallel):
 
     def _sync_buffers(self) -> None:
         core, buffers = self.reducer.core, self.reducer.buffers
+        if self.reducer.is_accumulating:
+            return
         if buffers.has_hook():
             if not core.run_buffer_hook_in_turn():
                 buffers.copy_from(source=0, is_in_backward=False, may_have_changed=False)

@@ -74,3 +74,10 @@ def test_the_experts_learn_alike_when_replicated_and_when_sharded():
     replicated, sharded = ([*map(float, re.search(pattern, each).groups())] for each in outputs)
     before, after, idle = replicated
     assert after < before - 1 and idle > 0 and sharded == pytest.approx(replicated, rel=0.02)
+
+
+@pytest.mark.parametrize("options", [slow([]), slow(["--sharded"])], ids=str)
+def test_under_a_token_budget_the_weights_are_those_of_one_process(tiny_gpt2, options):
+    output = torchrun(EXAMPLES / "token_budget.py", *tiny_gpt2[1:], *options)
+    assert float(re.search(r"one process by (\S+)", output)[1]) < 1e-3
+    assert re.search(r"in \[(\d), (?!\1)\d\] micro-batches", output)

@@ -1,14 +1,17 @@
 import lightning
 import pytest
+import pytorch_lightning
 import torch
 from torch import nn
 from torch.nn.functional import softplus
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 from flexreduce import FlexDDP
+from flexreduce.integrations import pytorch_lightning as other_package
 from flexreduce.integrations.lightning import FlexDDPFabricStrategy, FlexDDPStrategy
 from support import cases
 from support.frameworks import assert_mean_of_local, clean_copy, pose_as_torchrun
+from support.oracle import gradients_of, mean_of, set_gradients
 from support.ranks import run_ranks
 
 pytestmark = pytest.mark.usefixtures("transport")
@@ -92,6 +95,86 @@ class Thawing(lightning.LightningModule):
 
 def test_a_backbone_unfrozen_mid_run():
     assert fit(Thawing) == [[False] * 3 + [True] * 3] * 2
+
+
+def rows_of(rank):
+    """A batch of zeros is one that the module skips. Both ranks skip their second."""
+    torch.manual_seed(rank)
+    return [torch.randn(2, 8) * used for used in [(1, 0, 0, 1, 1), (0, 0, 1)][rank]]
+
+
+class Stream(IterableDataset):
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __iter__(self):
+        return iter(self.rows)
+
+
+class Skipping:
+    def configure_optimizers(self):
+        return torch.optim.AdamW(self.parameters(), lr=0.01)
+
+    def training_step(self, rows):
+        self.log("size", rows.norm(), sync_dist=True)
+        loss = self.net(rows).square().mean() if rows.any() else None
+        if self.automatic_optimization:
+            return loss
+        self.zero_grad()
+        self.manual_backward(torch.zeros((), requires_grad=True) if loss is None else loss)
+        self.optimizers().step()
+
+    def validation_step(self, rows):
+        self.log("held_out", self.net(rows).norm(), sync_dist=True)
+
+
+@pytest.mark.parametrize(
+    ("dataset", "accumulated", "is_automatic", "package"),
+    [
+        (list, 1, True, lightning),
+        (Stream, 2, True, pytorch_lightning),
+        (list, 1, False, lightning),
+    ],
+)
+def test_a_step_may_return_none_and_loaders_may_differ(dataset, accumulated, is_automatic, package):
+    def train_in_one_process(net):
+        optimizer, everyones = (
+            torch.optim.AdamW(net.parameters(), lr=0.01),
+            [rows_of(0), rows_of(1)],
+        )
+        for start in 2 * [*range(0, 5, accumulated)]:
+            gradients = []
+            for rows in (each for own in everyones for each in own[start : start + accumulated]):
+                if rows.any():
+                    (twin := clean_copy(net))(rows).square().mean().backward()
+                    gradients.append(gradients_of(twin))
+            set_gradients(net, mean_of(gradients, 2 * accumulated))
+            optimizer.step()
+        return net
+
+    def body(rank, world):
+        pose_as_torchrun(rank, world)
+        module = type("Module", (Skipping, package.LightningModule), {})()
+        module.net, module.automatic_optimization = cases.Net(), is_automatic
+        expected = train_in_one_process(clean_copy(module.net))
+        strategy = FlexDDPStrategy if package is lightning else other_package.FlexDDPStrategy
+        quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar"], False)
+        trainer = package.Trainer(
+            accelerator="cpu",
+            devices=world,
+            strategy=strategy(),
+            precision="64-true",
+            max_epochs=2,
+            accumulate_grad_batches=accumulated,
+            use_distributed_sampler=False,
+            **quiet,
+        )
+        loader = DataLoader(dataset(rows_of(rank)), batch_size=None)
+        trainer.fit(module, loader, DataLoader(rows_of(0), batch_size=None))
+        assert trainer.train_dataloader is loader and "held_out" in trainer.callback_metrics
+        torch.testing.assert_close(module.net.state_dict(), expected.state_dict())
+
+    run_ranks(body, timeout=20)
 
 
 def test_fabric_accumulates_on_a_changing_graph():

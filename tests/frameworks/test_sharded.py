@@ -6,8 +6,7 @@ from contextlib import suppress
 
 import pytest
 import torch
-from accelerate import Accelerator, DistributedType
-from accelerate.state import AcceleratorState
+from accelerate import Accelerator
 from lightning.fabric import Fabric
 from lightning.fabric.strategies import ModelParallelStrategy
 from torch import nn
@@ -18,24 +17,12 @@ from sharded import oracle
 from sharded.models import Stack
 from sharded.scenarios import layerdrop
 from support.faults import our_warnings
-from support.frameworks import clean_copy, pose_as_torchrun
+from support.frameworks import clean_copy, let_accelerate_shard_on_cpus, pose_as_torchrun
 from support.launch import torchrun
 from support.ranks import run_ranks
 from support.sharded_trainer import train_and_resume
 
 pytestmark = oracle.needs_support
-
-
-def let_accelerate_shard_on_cpus():
-    """It chooses FSDP only on accelerators. All that follows from the choice is its own code."""
-    original = AcceleratorState.__init__
-
-    def construct(state, *args, fsdp_plugin=None, **kwargs):
-        original(state, *args, fsdp_plugin=fsdp_plugin, **kwargs)
-        if fsdp_plugin is not None:
-            state.distributed_type, state.fsdp_plugin = DistributedType.FSDP, fsdp_plugin
-
-    AcceleratorState.__init__ = construct
 
 
 def test_accelerate():

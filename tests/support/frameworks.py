@@ -20,6 +20,21 @@ def pose_as_torchrun(rank, world):
     torch.set_default_dtype(torch.float64)
 
 
+def let_accelerate_shard_on_cpus():
+    """It chooses FSDP only on accelerators. All that follows from the choice is its own code."""
+    from accelerate import DistributedType
+    from accelerate.state import AcceleratorState
+
+    original = AcceleratorState.__init__
+
+    def construct(state, *args, fsdp_plugin=None, **kwargs):
+        original(state, *args, fsdp_plugin=fsdp_plugin, **kwargs)
+        if fsdp_plugin is not None:
+            state.distributed_type, state.fsdp_plugin = DistributedType.FSDP, fsdp_plugin
+
+    AcceleratorState.__init__ = construct
+
+
 def assert_mean_of_local(raw, twin, tolerance=None):
     """`twin` has this rank's gradients, from a copy that no wrapper has seen."""
     mine = {name: gradient.cpu() for name, gradient in gradients_of(twin).items()}

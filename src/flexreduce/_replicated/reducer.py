@@ -165,7 +165,10 @@ class Reducer:
 
     def _shareable_bytes(self) -> int | None:
         tensors = [local_shard(tensor) for _, tensor in self.parameters.scan.named]
-        needs_groups = self._has_hook or self.experts.example
+        # The group sums a gradient that has no slot yet, and would give it other bits.
+        needs_groups = (
+            self._has_hook or self.experts.example or torch.are_deterministic_algorithms_enabled()
+        )
         if needs_groups or not wants_shared_memory() or not all(t.is_cpu for t in tensors):
             return None
         wire = self._options.reduce_dtype

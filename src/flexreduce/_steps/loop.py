@@ -15,6 +15,7 @@ import torch.distributed as dist
 from torch import nn
 
 from flexreduce._steps.parts import Part, parts_of
+from flexreduce._torch.grad_scalers import start_grad_scalers
 from flexreduce.errors import PeerBackwardError, RankLostError, SyncError
 
 Batch = TypeVar("Batch")
@@ -80,6 +81,7 @@ class Accumulation(Generic[Batch]):
         if complaint:
             raise own_error or SyncError(complaint)
         self.total_weight = self._totals[0]
+        start_grad_scalers(models[0])
 
     def __len__(self) -> int:
         return len(self._batches)

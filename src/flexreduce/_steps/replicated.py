@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from flexreduce._build import load
 from flexreduce.ddp import FlexDDP
 from flexreduce.errors import SyncError
 
@@ -14,6 +13,7 @@ class ReplicatedPart:
     ranks_for_each_batch = 1
 
     def __init__(self, wrapper: FlexDDP) -> None:
+        self._wrapper = wrapper
         self._reducer, self._core = wrapper.reducer, wrapper.reducer.core
         self._total_weight, self._rounds_before = 0.0, 0
 
@@ -26,11 +26,11 @@ class ReplicatedPart:
                 "out of inputs no micro-batches"
             )
         reducer.connect()
-        if self._core.buffers.are_due:  # A rank may have no forward in which to take part.
-            self._core.broadcast_buffers(
-                load().BufferRequest(False, reducer.buffers.have_changed())
-            )
-            reducer.buffers.warn_of_local_buffers()
+        # No forward in the loop does this, since ranks have different numbers of them.
+        if self._core.buffers.are_due or (
+            reducer.buffers.has_hook() and self._wrapper.broadcast_buffers
+        ):
+            self._wrapper._sync_buffers()
         return self.exchange(line)
 
     def exchange(self, line: str) -> Sequence[str]:

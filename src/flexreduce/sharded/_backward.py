@@ -118,8 +118,18 @@ class ShardedBackward:
                     continue
                 if model.has_any_of(parameters):  # A weight was used outside its module.
                     self.reach(ShardedModule.of(model.root))
-                elif not parameters:  # The loss is a constant, as for a batch with no labels.
+                elif not parameters:  # The loss may be a constant of some other kind.
                     self._stands_in_for.append(models)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def stand_in_for_awaited_backwards(self) -> None:
+        """The loss is a fresh zero, so gradients that wait for this backward are reduced in it."""
+        for models in self.concerned_models():
+            for model in (
+                models.by_key.values() if models.negotiator.phase is not Phase.FORWARD else ()
+            ):
+                if model.awaits_backward:
+                    self.reach(ShardedModule.of(model.root))
 
     def reach(self, module: ShardedModule) -> None:
         if module in self._reached:

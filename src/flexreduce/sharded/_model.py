@@ -26,8 +26,12 @@ class Model:
         self.is_accumulating = False  # Inside the loop of `accumulate`.
 
     @property
-    def is_trainable(self) -> bool:
-        return any(shard.requires_grad for unit in self.units for shard in unit.shards)
+    def awaits_backward(self) -> bool:
+        """Whether it has run a forward with something to train, and no backward yet."""
+        shards = (shard for unit in self.units for shard in unit.shards)
+        return self.progress is Progress.AWAITS_BACKWARD and any(
+            each.requires_grad for each in shards
+        )
 
     @property
     def reduces_gradients(self) -> bool:

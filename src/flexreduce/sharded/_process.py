@@ -22,7 +22,6 @@ from flexreduce._torch import engine
 from flexreduce.sharded import _zero_grad
 from flexreduce.sharded._backward import ShardedBackward
 from flexreduce.sharded._mesh_models import MeshModels
-from flexreduce.sharded._model import Progress
 from flexreduce.sharded._module import RUNNING, Job, ShardedModule
 from flexreduce.sharded._requests import Phase
 from flexreduce.sharded._runner import AT_WORK
@@ -50,11 +49,8 @@ class _ShardedModels:
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def await_backward(self) -> bool:
-        """Whether this thread has run a forward with something to train, and no backward yet."""
         models = (model for each in _models_of_this_thread() for model in each.by_key.values())
-        return any(
-            each.progress is Progress.AWAITS_BACKWARD and each.is_trainable for each in models
-        )
+        return any(model.awaits_backward for model in models)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def before_collective(self, group: dist.ProcessGroup, operator: str) -> "ChannelClient | None":

@@ -68,17 +68,13 @@ class _Padding:
         return self._last
 
 
-@functools.cache
-def _padded_class(loader_class: type) -> type:
-    return type(loader_class.__name__, (_Padding, loader_class), {})
-
-
 class IdleRanks:
     """Goes before a Trainer's DDPStrategy among a class's bases."""
 
     _combined_loader_class: type  # Each of Lightning's two packages has its own.
     _is_repeat = False
     lightning_module: Any
+    precision_plugin: Any
     root_device: Any
     world_size: Any
 
@@ -96,7 +92,8 @@ class IdleRanks:
         loader, combined = type(source).dataloader(source), self._combined_loader_class
         if not isinstance(loader, combined):
             loader = combined(loader, "max_size_cycle")
-        padded: Any = object.__new__(_padded_class(type(loader)))
+        kind = type(loader)
+        padded: Any = object.__new__(type(kind.__name__, (_Padding, kind), {}))
         vars(padded).update(vars(loader), device=self.root_device, are_repeats=deque())
         return padded
 
@@ -136,7 +133,6 @@ class IdleRanks:
             )
             return loss if any(held) else None
 
-        has_scaler = getattr(self.precision_plugin, "scaler", None) is not None  # type: ignore[attr-defined]
-        return super().optimizer_step(
-            optimizer, loss_or_none if has_scaler else closure, *args, **kwargs
-        )  # type: ignore[misc]
+        has_scaler = getattr(self.precision_plugin, "scaler", None) is not None
+        step = super().optimizer_step  # type: ignore[misc]
+        return step(optimizer, loss_or_none if has_scaler else closure, *args, **kwargs)

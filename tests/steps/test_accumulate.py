@@ -1,0 +1,198 @@
+"""What tests/jobs/steps.py does not draw: errors, costs, and the tools around the loop."""
+
+import copy
+import math
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
+from torch.distributed.tensor import DTensor
+from tqdm import tqdm
+
+from flexreduce import FlexDDP, PeerBackwardError, SyncError, accumulate
+from meshes import model as meshes
+from sharded import oracle
+from sharded.models import Stack
+from support.faults import our_warnings
+from support.oracle import TINY_BUCKETS, assert_gradients, gradients_of, mean_of
+from support.ranks import run_ranks
+
+
+def replicated():
+    torch.set_default_dtype(torch.float64)
+    bare = Stack()
+    raw = copy.deepcopy(bare)
+    return FlexDDP(raw, **TINY_BUCKETS), raw, bare
+
+
+def sharded():
+    model, bare = oracle.twins(Stack)
+    return model, model, bare
+
+
+both_kinds = pytest.mark.parametrize(
+    "build", [replicated, pytest.param(sharded, marks=oracle.needs_support)]
+)
+
+
+def batches(rank, count):
+    dice = torch.Generator("cpu").manual_seed(rank)
+    return [torch.randn(1 + rank + at, 8, generator=dice, device="cpu") for at in range(count)]
+
+
+def loss_of(model, rows):
+    return model(rows.to(torch.get_default_device())).square().sum()
+
+
+def of_one_process(bare, everyones, divisor=None, loss_of=loss_of):
+    twin, every = copy.deepcopy(bare), [rows for own in everyones for rows in own]
+    for rows in every:
+        loss_of(twin, rows).backward()
+    return mean_of([gradients_of(twin)], divisor or sum(map(len, every)))
+
+
+def check_step(model, raw, bare, counts=(3, 1), loss_of=loss_of):
+    raw.zero_grad()
+    everyones = [batches(at, count) for at, count in enumerate(counts)]
+    step = accumulate(model, everyones[dist.get_rank()], weight=len)
+    assert step.total_weight == sum(len(rows) for own in everyones for rows in own)
+    for rows in step:
+        loss_of(model, rows).backward()
+    assert_gradients(raw, of_one_process(bare, everyones, loss_of=loss_of))
+
+
+@both_kinds
+def test_bad_weights_raise_on_every_rank_and_change_nothing(build):
+    def body(rank, world):
+        model, raw, bare = build()
+        check_step(model, raw, bare)
+        for bad in (-1, math.nan, torch.tensor(math.inf), torch.ones(2), None):
+            with pytest.raises(SyncError, match="on rank 1, the weight of micro-batch 1 is"):
+                accumulate(model, [1, bad if rank else 1], weight=lambda each: each)
+        with pytest.raises(SyncError if rank else ZeroDivisionError, match="division by zero"):
+            accumulate(model, [rank], weight=lambda each: 1 / each)
+        for _ in accumulate(model, [0], weight=float):
+            with pytest.raises(SyncError, match="inside its own loop"):
+                accumulate(model, [])
+        assert_gradients(raw, of_one_process(bare, [batches(0, 3), batches(1, 1)]))
+
+        with pytest.raises(SyncError, match="add up to zero"):
+            for rows in accumulate(model, batches(rank, rank), weight=lambda _: 0):
+                loss_of(model, rows).backward()
+        check_step(model, raw, bare)
+
+    run_ranks(body, timeout=20)
+
+
+@both_kinds
+def test_break_skips_the_rest_and_an_exception_fails_the_step(build):
+    def body(rank, world):
+        model, raw, bare = build()
+        for wrap in (iter, enumerate, lambda step: tqdm(step, disable=True)):
+            raw.zero_grad()
+            own = batches(rank, 3)
+            for at, _ in zip(range(9), wrap(accumulate(model, own)), strict=False):
+                if (rank, at) == (1, 1):
+                    break
+                loss_of(model, own[at]).backward()
+                model.sync_gradients()  # It does nothing in the loop.
+            assert_gradients(raw, of_one_process(bare, [batches(0, 3), batches(1, 1)], 6))
+
+        with pytest.raises(KeyError if rank else PeerBackwardError, match=r"rank 1 left|^'key'"):
+            for rows in tqdm(accumulate(model, batches(rank, 2)), disable=True):
+                loss_of(model, rows).backward()
+                {0: 0}["key" if rank else 0]
+
+        with our_warnings() as warned, pytest.raises(KeyError):
+            for rows in accumulate(model, batches(rank, 2)):
+                loss_of(model, rows).backward()
+                if not rank:
+                    break
+                raise KeyError
+            assert not gradients_of(raw)
+            raise KeyError
+        assert ["cleared, because rank 1 left" in text for text in warned] == [True][rank:]
+        check_step(model, raw, bare)
+
+    run_ranks(body, timeout=20)
+
+
+def test_under_flexddp_it_is_one_round_that_overlaps_the_last_backward(transport):
+    def body(rank, world):
+        model, raw, bare = replicated()
+        for step in range(6):
+            check_step(model, raw, bare)
+            assert model.stats().rounds == step + 1
+        last = model.stats().last
+        assert last.bytes_sent == sum(each.nbytes for each in raw.parameters())
+        assert last.bytes_repaired == 0 and last.buckets_launched_early >= last.buckets_launched - 2
+        with model.join(), pytest.raises(SyncError, match="inside Join"):
+            accumulate(model, [])
+        with pytest.raises(TypeError, match="Pass the FlexDDP and not its module"):
+            accumulate(raw, [])
+        check_step(nn.Sequential(model), raw, bare)
+
+    run_ranks(body)
+
+
+@oracle.needs_support
+@oracle.in_ranks()
+def test_sharded_gradients_stay_sharded_and_direct_ones_are_divided_too(rank, world):
+    def with_whole_weight(model, rows):
+        weight = model.layers[0].up.weight
+        weight = weight.full_tensor() if isinstance(weight, DTensor) else weight
+        return loss_of(model, rows) + (rows @ weight.T).square().sum()
+
+    model, _, bare = sharded()
+    for rows in accumulate(model, batches(rank, 3 - 2 * rank)):
+        loss_of(model, rows).backward()
+        assert oracle.is_sharded(model) and all(p.grad is not None for p in model.parameters())
+    check_step(model, model, bare, (2, 2), with_whole_weight)
+
+
+@both_kinds
+def test_grad_scaler(build):
+    def body(rank, world):
+        model, raw, bare = build()
+        scaler = (torch.amp.GradScaler if build is replicated else ShardedGradScaler)("cpu")
+        optimizer = torch.optim.SGD(raw.parameters(), lr=0)
+        for overflows in (False, True):
+            raw.zero_grad()
+            for rows in accumulate(model, batches(rank, 2 * rank), weight=len):
+                scaler.scale(loss_of(model, rows * math.inf if overflows else rows)).backward()
+            scaler.step(optimizer)
+            if not overflows:
+                assert_gradients(raw, of_one_process(bare, [batches(1, 2)]))
+            scaler.update()
+        assert scaler.get_scale() == 2**15
+
+    run_ranks(body)
+
+
+@oracle.in_ranks(4)
+def test_on_a_mesh_tensor_parallel_ranks_count_once(rank, world):
+    for sizes in [(2, 1), (1, 2)]:
+        for is_sharded in [False, True][: 1 + (torch.__version__ >= (2, 13))]:
+            subject = meshes.Subject(*sizes, is_sharded=is_sharded)
+            size, together = subject.grid.size, subject.grid.tokens.size()
+            everyones = [
+                [meshes.Batch(at), meshes.Batch(9)][at // together :] for at in range(size)
+            ]
+            step = accumulate(subject.model, everyones[subject.grid.rank])
+            for batch in step:
+                subject.model(batch).backward()
+            assert step.total_weight == sum(map(len, everyones))
+            expected = meshes.expected_gradients(subject.bare, everyones, step.total_weight)
+            subject.grid.assert_gradients(subject.raw, expected)
+
+
+@oracle.in_ranks(1)
+def test_one_process_needs_no_wrapper(rank, world):
+    *_, bare = replicated()
+    raw = copy.deepcopy(bare)
+    check_step(raw, raw, bare, counts=[3])
+    for rows in accumulate(raw, batches(0, 3), weight=len):
+        loss_of(raw, rows).backward()
+    assert_gradients(raw, mean_of(2 * [of_one_process(bare, [batches(0, 3)])], 1))
