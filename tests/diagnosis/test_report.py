@@ -102,8 +102,10 @@ def test_the_last_layers_buckets_are_not_counted_as_overlapped(layers, transport
 def test_every_reason_to_hold_buckets_says_what_to_do():
     source = (ROOT / "csrc/schedule/hold_reason.h").read_text()
     texts = [re.sub(r'"\s+"', "", text) for text in re.findall(r'return "(.*?)";', source, re.S)]
-    assert len(texts) == len(re.findall(r"^  k\w+,", source, re.M)) - 1
+    # Two reasons may share a text, and the first reason has none.
+    assert len(texts) == len(re.findall(r"case HoldReason::\w+:\s+return", source)) > 10
+    assert len(re.findall("case HoldReason", source)) == len(re.findall(r"^  k\w+,", source, re.M))
     for text in texts:
         assert re.search(
-            r" \((do nothing|pass|replace|set|wrap|checkpoint|add|run|shard)\b.*\)$", text
+            r" \((do nothing|pass|replace|set|wrap|checkpoint|add|run|shard|turn)\b.*\)$", text
         )

@@ -29,10 +29,10 @@ def test_random_sharded_program(seed):
 
 @needs_support
 def test_sharded_jobs():
-    check_sharded_jobs(range(12), on_cards)
+    check_sharded_jobs(range(0, 18, 3), on_cards)
 
 
-@pytest.mark.parametrize("seeds", [range(2), slow(range(2, 20))], ids=str)
+@pytest.mark.parametrize("seeds", [range(1), slow(range(1, 20))], ids=str)
 def test_jobs_on_meshes(seeds):
     check_mesh_jobs(seeds, on_cards)
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from flexreduce import FlexDDP
+from flexreduce import FlexDDP, accumulate
 from gpu.devices import (
     GLOO,
     TWO_RANKS,
@@ -120,6 +120,10 @@ def train_without_waiting(rank, world):
     train(range(2))
     with host_never_waits():
         train(range(2, 12))
+        for step in range(4):
+            model.zero_grad(set_to_none=step < 2)
+            for rows in accumulate(model, [batch()] * ((step + rank) % 3), weight=len):
+                mse(model(rows)).backward()
 
 
 def test_a_step_never_synchronises_the_device():

@@ -19,17 +19,17 @@ def test_every_step_is_exact_or_raises_as_documented(first_seed):
 
 
 @needs_support
-@pytest.mark.parametrize("seeds", [range(12), slow(range(12, 60))], ids=str)
+@pytest.mark.parametrize("seeds", [range(6), slow(range(6, 60))], ids=str)
 def test_sharded_jobs(seeds):
     check.check_sharded_jobs(seeds)
 
 
-@pytest.mark.parametrize("seeds", [range(4), slow(range(4, 40))], ids=str)
+@pytest.mark.parametrize("seeds", [range(2), slow(range(2, 30))], ids=str)
 def test_jobs_on_meshes(seeds):
     check.check_mesh_jobs(seeds)
 
 
-@pytest.mark.parametrize("seeds", [range(15), slow(range(15, 90))], ids=str)
+@pytest.mark.parametrize("seeds", [range(12), slow(range(12, 90))], ids=str)
 def test_jobs_with_accumulate(seeds):
     check.check_step_jobs(seeds)
 

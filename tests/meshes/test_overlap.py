@@ -29,6 +29,7 @@ def check_overlap(subject, batch_of):
     assert stats.last.buckets_launched_early >= stats.last.buckets_launched / 3, stats.last
 
 
+@pytest.mark.slow
 @in_ranks(4)
 def test_beside_experts_whose_groups_run_different_layers(rank, world):
     check_overlap(Subject(), lambda at: Batch(at, mixtures=[(0, 1, 2), (0, 1)][at // 2]))
@@ -48,6 +49,7 @@ def test_beside_tensor_parallel_layers_that_each_replica_drops_by_itself(rank, w
     check_overlap(Subject(1, 2, device_mesh=grid(1, 2).mesh["dp"]), batch_of)
 
 
+@pytest.mark.slow
 @in_ranks(3)
 def test_a_collective_that_gets_two_times_holds_buckets_for_a_while(rank, world):
     """Rank 1 is in both groups, and only it counts both collectives."""

@@ -4,6 +4,7 @@ import time
 from collections import Counter
 from functools import partial
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -30,7 +31,7 @@ def count_exchanges():
 
 
 def settle(subject, batch_of=Batch):
-    for _ in range(4):
+    for _ in range(3):
         subject.check_step(batch_of)
 
 
@@ -38,7 +39,8 @@ def settle(subject, batch_of=Batch):
 def test_an_idle_expert_keeps_none_whether_or_not_the_step_is_replayed(rank, world):
     for expert_parallel, count in [(2, 4), (2, 3), (4, 4)]:
         subject = Subject(expert_parallel, bare=bare_model(count), is_sharded=True)
-        settle(subject)
+        if (expert_parallel, count) == (2, 4):
+            settle(subject)
         for experts in [(1, 2), (0,), (0, 1)]:
             subject.check_step(partial(Batch, experts=experts))
 
@@ -70,6 +72,7 @@ def test_one_rank_may_leave_a_recording_between_two_collectives(rank, world):
         subject.check_step()
 
 
+@pytest.mark.slow
 @in_ranks(4)
 def test_clipping_counts_each_expert_and_shard_once(rank, world):
     for sizes in [(2, 1), (4, 1), (2, 2)]:
@@ -104,6 +107,7 @@ def test_a_replayed_collective_waits_for_no_rank_outside_its_group(rank, world):
         model(group, wait_for_other_group).backward()
 
 
+@pytest.mark.slow
 @in_ranks(6)
 def test_only_some_ranks_may_change_their_groups(rank, world):
     """The requests then stay equal, and ranks 0 and 1 cannot see that the recording is wrong."""

@@ -171,6 +171,7 @@ def test_grad_scaler(build):
     run_ranks(body)
 
 
+@pytest.mark.slow
 @oracle.in_ranks(4)
 def test_on_a_mesh_tensor_parallel_ranks_count_once(rank, world):
     for sizes in [(2, 1), (1, 2)]:

@@ -37,14 +37,20 @@ ACCEPTED = {
 
 def test_the_signature_begins_with_ddps():
     ours = list(inspect.signature(FlexDDP.__init__).parameters)
-    assert ours == [*DDP_ARGUMENTS, "reduce_dtype", "stall_seconds", "unused_rounds"]
+    assert ours == [
+        *DDP_ARGUMENTS,
+        "reduce_dtype",
+        "stall_seconds",
+        "unused_rounds",
+        "expert_groups",
+    ]
 
 
 def test_the_public_names():
     assert {name: getattr(flexreduce, name).__name__ for name in flexreduce.__all__} == {
         name: name
         for name in [
-            *("FlexDDP", "fully_shard", "patch", "Stats", "RoundStats"),
+            *("FlexDDP", "accumulate", "fully_shard", "patch", "Stats", "RoundStats"),
             *("Diagnosis", "RankTimes", "ModuleUsage"),
             *("SyncError", "PeerBackwardError", "RankLostError"),
         ]
@@ -52,6 +58,7 @@ def test_the_public_names():
     added = {name for name in set(dir(FlexDDP)) - set(dir(DistributedDataParallel))}
     assert {name for name in added if not name.startswith("_")} == {
         *("sync_gradients", "check_replicas", "stats", "report", "report_rows", "diagnose"),
+        "clip_grad_norm_",
         "require_backward_grad_sync",  # An attribute of DDP's instances.
     }
 

@@ -187,6 +187,7 @@ class Reducer:
                 self.parameters.prepare_for_backward()
                 if not is_sync_enabled:
                     kind = kinds.NO_SYNC
+                    self.unaveraged.note_no_sync_forward()
                 elif self.parameters.scan.has_trainable():
                     outputs, kind = differentiable_tensors(output), kinds.SYNCHRONISING
         finally:

@@ -74,6 +74,7 @@ class UnaveragedWatch:
         self._core, self._name_of = core, name_of
         self._local: _LocalGradients | None = None
         self._from_no_sync: _LocalGradients | None = None
+        self._rounds_at_no_sync_forward: int | None = None
         self._rounds_at_last_update: int | None = None
         self._has_warned = self._has_warned_of_second_derivatives = False
 
@@ -84,8 +85,12 @@ class UnaveragedWatch:
         elif not self._has_warned:
             self._local = self._snapshot(_Source.BACKWARD, sample)
 
+    def note_no_sync_forward(self) -> None:
+        self._rounds_at_no_sync_forward = self._core.rounds_opened
+
     def note_no_sync_backward(self, sample: Sequence[torch.Tensor]) -> None:
-        if not self._has_warned:
+        # To bypass the wrapper under `no_sync` is how a user says that a step is to be local.
+        if not self._has_warned and self._rounds_at_no_sync_forward == self._core.rounds_opened:
             self._from_no_sync = self._snapshot(_Source.NO_SYNC, sample)
 
     def note_autograd_grad(self, sample: Sequence[torch.Tensor]) -> None:
