@@ -19,6 +19,8 @@ class ShardedPart:
         self.ranks_for_each_batch = len(self._models.channel.ranks) // self._data_parallel_size
         self.has_undivided_gradients = False
         self._total_weight, self._reduces_before = 0.0, 0
+        # A unit that a forward leaves gathered has room to stay so until the next micro-batch.
+        self._staying_gathered = ExitStack()
 
     def open(self, line: str) -> Sequence[str]:
         if any(each.model.is_accumulating for each in self._modules):
@@ -38,16 +40,21 @@ class ShardedPart:
         with ExitStack() as stack:
             for unit in self._units:
                 stack.enter_context(unit.dividing_by(total_weight or 1, self._data_parallel_size))
+            stack.enter_context(self._staying_gathered)
+            for unit in self._units:
+                if unit.stays_gathered_after_forward and not unit.is_root:
+                    self._staying_gathered.enter_context(unit.staying_gathered_after_backward())
             for module in self._modules:
                 module.model.is_accumulating = True
                 stack.callback(setattr, module.model, "is_accumulating", False)
             yield
 
     def before_last_micro_batch(self) -> None:
-        pass
+        self._staying_gathered.close()
 
     def finish(self, failure: str) -> None:
         """Stands in for the peers' remaining backwards, until they too have run out."""
+        self._staying_gathered.close()
         errors = []
         while True:
             backward = self._modules[0].begin_stand_in(each.model for each in self._modules)

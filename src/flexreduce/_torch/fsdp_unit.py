@@ -108,6 +108,14 @@ class Unit(FSDPParamGroup):
         return f"'{self._module_fqn}'" if self._module_fqn else "the root module"
 
     @property
+    def is_root(self) -> bool:
+        return self._state._state_ctx.all_states[0] is self._state
+
+    @property
+    def stays_gathered_after_forward(self) -> bool:
+        return self.post_forward_mesh_info is None
+
+    @property
     def is_in_forward(self) -> bool:
         return self._training_state is TrainingState.FORWARD
 
@@ -301,6 +309,9 @@ class Unit(FSDPParamGroup):
             force_sum_reduction_for_comms=True,  # Gloo has no other way, and NVLink no faster one.
             direct_gradient_scale=ranks / divisor,
         )
+
+    def staying_gathered_after_backward(self) -> "_Replaced":
+        return _Replaced(self, reshard_after_backward=False)
 
     def held_gradients(self) -> int:
         """The parameters for which this rank has something to reduce."""

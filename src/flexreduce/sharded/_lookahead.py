@@ -33,9 +33,7 @@ class Lookahead:
     def _applies_to(self, unit: Unit) -> bool:
         # On a CPU each collective has ended before the next one begins.
         return (
-            self._steps_left > 0
-            and unit.post_forward_mesh_info is None
-            and unit.device.type != "cpu"
+            self._steps_left > 0 and unit.stays_gathered_after_forward and unit.device.type != "cpu"
         )
 
     def extra_reduce_buffers(self, unit: Unit) -> int:
