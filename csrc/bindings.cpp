@@ -242,6 +242,7 @@ void bind_wrapper(py::module_& module) {
       .def("promise_static_graph", locked(&Reducer::promise_static_graph))
       .def("set_sync_enabled", locked(&Wrapper::set_sync_wanted))
       .def("begin_step", locked(&Wrapper::begin_step))
+      .def("take_round_of_constant_loss", locked(&Wrapper::take_round_of_constant_loss))
       .def("allow_round", locked(&Wrapper::allow_round))
       .def("end_step", locked(&Wrapper::end_step))
       .def_property_readonly("has_local_gradients", &Wrapper::has_local_gradients)

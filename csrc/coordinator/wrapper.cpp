@@ -95,6 +95,7 @@ void Wrapper::end_forward(ForwardKind kind, const std::vector<at::Tensor>& outpu
   end_observing_forward(kind, outputs);
   if (kind != ForwardKind::kTrainsNothing && current_task() == kNoTask) {
     awaited_backward_ = {std::this_thread::get_id(), kind};
+    rounds_at_constant_loss_ = -1;
   }
   // The loss counts as part of a forward that is to have a backward.
   if (kind == ForwardKind::kTrainsNothing && current_task() == kNoTask) {
@@ -132,6 +133,7 @@ void Wrapper::allow_round() { set_step(Step::kMayHaveRound); }
 
 void Wrapper::end_step() {
   set_step(Step::kNone);
+  rounds_at_constant_loss_ = -1;
   awaited_backward_.reset();
   reducer.scaled_means().end_weighted_step();
 }
@@ -146,6 +148,7 @@ bool Wrapper::take_constant_loss() {
   const ForwardKind forward = std::exchange(awaited_backward_, std::nullopt)->forward;
   if (forward != ForwardKind::kSynchronising || (!is_armed() && !is_sync_enabled())) return false;
   open_round(RoundKind::kSyncGradients, HoldReason::kNoBackward);
+  rounds_at_constant_loss_ = rounds_opened_;
   return true;
 }
 
@@ -285,6 +288,7 @@ void Wrapper::after_round() {
 std::vector<int> Wrapper::end_backward(bool has_had_round) {
   if (!has_had_round && !local_accumulations_.empty()) {
     has_local_gradients_ = true;
+    rounds_at_constant_loss_ = -1;
     if (awaited_backward_ && awaited_backward_->forward == ForwardKind::kNoSync)
       awaited_backward_.reset();
     unused_.note_local_backward();

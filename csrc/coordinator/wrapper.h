@@ -66,6 +66,10 @@ class Wrapper final : public Observer {
   bool awaits_backward() const;
   // The backward of a constant loss stands for that one. Returns whether it has opened a round.
   bool take_constant_loss();
+  // Whether that round was the last thing to happen. It answers true only once.
+  bool take_round_of_constant_loss() {
+    return std::exchange(rounds_at_constant_loss_, -1) == rounds_opened_;
+  }
   // Hooks any new accumulators, and records the caller's current streams for the next backward.
   void prepare_for_backward(bool is_capturing);
 
@@ -136,6 +140,7 @@ class Wrapper final : public Observer {
   UnusedParameters unused_;
   std::vector<int> local_accumulations_;  // Of the running backward.
   int64_t rounds_opened_ = 0;
+  int64_t rounds_at_constant_loss_ = -1;
   Step step_ = Step::kNone;
   bool is_sync_wanted_ = true;
   bool has_local_gradients_ = false;

@@ -66,6 +66,22 @@ def test_a_backward_from_a_constant_counts_as_zeros(wrap):
 
 
 @oracle.in_ranks()
+def test_sync_gradients_after_a_constant_loss_means_the_same_round(rank, world):
+    def step_of(model, raw, own_rank, step):
+        loss = model(batch()).square().mean()
+        if own_rank == 0:
+            return loss.backward()
+        torch.zeros((), requires_grad=True).backward()
+        if model is not raw and step % 2:
+            model.sync_gradients()
+
+    subject = Subject(rank, world)
+    subject.check_steps(4, step_of)
+    subject.model.sync_gradients()
+    assert subject.model.stats().rounds == 5
+
+
+@oracle.in_ranks()
 def test_an_unrelated_backward_is_left_alone(rank, world):
     def zero():
         return torch.zeros((), requires_grad=True)

@@ -24,8 +24,8 @@ class NativeStyleReducer(Reducer):
 
     def _delay_all_reduce(self) -> None:
         """TorchRec forces a sync with this. A round that is open will end with its backward."""
-        if not self.core.has_open_round:
-            self.sync_gradients()
+        if not self.core.has_open_round and not self.is_accumulating:
+            self.run_round()
 
     def _rebuild_buckets(self) -> bool:
         """True once, when a comm hook's layout has become final. ZeRO's hook waits for that."""

@@ -198,7 +198,9 @@ class Reducer:
         self.core.end_forward(load().ForwardKind.TRAINS_NOTHING, [])
 
     def sync_gradients(self) -> None:
-        if not self.is_accumulating:  # That loop ends with a round, whatever its body has skipped.
+        # `accumulate` ends with a round in any case. And scripts from before a constant loss had a
+        # round of its own call this after one.
+        if not self.is_accumulating and not self.core.take_round_of_constant_loss():
             self.run_round()
 
     def run_round(self, failure: str | None = None) -> None:
