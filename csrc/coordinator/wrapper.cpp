@@ -143,10 +143,24 @@ bool Wrapper::awaits_backward() const {
          !is_detached();
 }
 
+// It has something to train, and this thread has run no round since `.grad` was last cleared.
+bool Wrapper::is_in_step_without_round() {
+  const auto& parameters = reducer.registry().all();
+  const auto trains = [](const Parameter& each) { return each.tensor.requires_grad(); };
+  const auto has_grad = [](const Parameter& each) { return each.tensor.grad().defined(); };
+  return connection->is_training_thread() && !is_detached() &&
+         std::any_of(parameters.begin(), parameters.end(), trains) &&
+         (has_local_gradients_ || std::none_of(parameters.begin(), parameters.end(), has_grad));
+}
+
 bool Wrapper::take_constant_loss() {
-  if (!awaits_backward() || reducer.round()) return false;
-  const ForwardKind forward = std::exchange(awaited_backward_, std::nullopt)->forward;
-  if (forward != ForwardKind::kSynchronising || (!is_armed() && !is_sync_enabled())) return false;
+  if (reducer.round()) return false;
+  if (awaits_backward()) {
+    const ForwardKind forward = std::exchange(awaited_backward_, std::nullopt)->forward;
+    if (forward != ForwardKind::kSynchronising || (!is_armed() && !is_sync_enabled())) return false;
+  } else if (all_wrappers().size() > 1 || !is_sync_enabled() || !is_in_step_without_round()) {
+    return false;  // The forward may have been skipped too, but then nothing says whose it was.
+  }
   open_round(RoundKind::kSyncGradients, HoldReason::kNoBackward);
   rounds_at_constant_loss_ = rounds_opened_;
   return true;
@@ -178,6 +192,9 @@ void Wrapper::open_round(RoundKind kind, HoldReason reason) {
 
 void Wrapper::open_round_in_backward(RoundKind kind, Opening opening) {
   RECORD_USER_SCOPE("flexreduce::open");
+  // If a constant loss stood in for this backward by mistake, the peers have gone on, and all
+  // raise.
+  if (rounds_at_constant_loss_ == rounds_opened_) kind = RoundKind::kRepeat;
   const bool accepts_late_gradients = !has_comm_hook() && !is_deterministic();
   if (opening != Opening::kInOutermostTask) {
     open_round(kind, HoldReason::kInnerBackward);

@@ -131,6 +131,7 @@ class Wrapper final : public Observer {
   void refuse_late_hook(int id) override;
 
   void set_step(Step step);
+  bool is_in_step_without_round();
   bool has_other_wrappers() const;
   void track_parameters();
   void free_removed_parameters();

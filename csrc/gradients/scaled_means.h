@@ -1,4 +1,4 @@
-// Keeps a round's result whole when a later round sums it again, with no `zero_grad()` between.
+// Keeps a round's result unchanged when a later round sums it again, with no `zero_grad()` between.
 //
 // A round sums what all holders have, and divides. Equal means come through that unchanged only if
 // the divisor is the number of holders, which it is not for an expert or in a weighted step. So
@@ -30,10 +30,10 @@ class ScaledMeans {
     }
   }
   std::optional<double> total_weight() const { return total_weight_; }
-  bool may_have_any() const { return total_weight_ || registry_.experts().any(); }
+  bool is_needed() const { return total_weight_ || registry_.experts().any(); }
 
   void note_round() {
-    for (int index = 0; may_have_any() && index < registry_.size(); ++index) {
+    for (int index = 0; is_needed() && index < registry_.size(); ++index) {
       Parameter& parameter = registry_[index];
       if (parameter.whole_grad().defined() && (total_weight_ || registry_.experts().find(index))) {
         parameter.divided_grad.emplace(parameter.whole_grad().getIntrusivePtr());

@@ -40,7 +40,7 @@ TensorMover::TensorMover(Context context, RoundKind kind, std::vector<c10::Strea
 }
 
 void TensorMover::undo_earlier_division() {
-  for (int index = 0; scaled_means_.may_have_any() && index < registry_.size(); ++index) {
+  for (int index = 0; scaled_means_.is_needed() && index < registry_.size(); ++index) {
     Parameter& parameter = registry_[index];
     if (!ScaledMeans::holds_divided_grad(parameter)) continue;
     streams_.join(parameter.signature.device);

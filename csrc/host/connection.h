@@ -50,6 +50,7 @@ class Connection final : public WaitMonitor {
 
   // Notes the thread that runs the training loop of this group's wrappers.
   void note_training_thread() { training_thread_ = std::this_thread::get_id(); }
+  bool is_training_thread() const { return training_thread_.load() == std::this_thread::get_id(); }
 
   // The user is issuing a collective that all of this group's ranks take part in. Like the next
   // method, it needs no mutex once the connection is open.

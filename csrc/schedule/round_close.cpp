@@ -143,7 +143,8 @@ void Round::raise_any_error(const CloseMessage& merged, const std::optional<Faul
                 lowest_rank_with(RoundKind::kRepeat) +
                     " ran a second backward through one forward, while other ranks had gone on to "
                     "a new forward. A repeated backward synchronises too, so put one that only "
-                    "some ranks run under no_sync(), then call sync_gradients() on all");
+                    "some ranks run under no_sync(), then call sync_gradients() on all. A backward "
+                    "from a constant zero counts as the first");
   }
   if (merged.has(CloseMessage::kAuxiliary)) {
     throw Fault(Fault::kRefused,

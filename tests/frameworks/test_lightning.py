@@ -1,3 +1,5 @@
+import pickle
+
 import lightning
 import pytest
 import pytorch_lightning
@@ -113,6 +115,8 @@ class Stream(IterableDataset):
 
 class Skipping:
     def configure_optimizers(self):
+        if not isinstance(self.trainer.fit_loop._data_source.instance.dataset, Stream):
+            assert self.trainer.estimated_stepping_batches == 10
         return torch.optim.AdamW(self.parameters(), lr=0.01)
 
     def training_step(self, rows):
@@ -171,6 +175,7 @@ def test_a_step_may_return_none_and_loaders_may_differ(dataset, accumulated, is_
         )
         loader = DataLoader(dataset(rows_of(rank)), batch_size=None)
         trainer.fit(module, loader, DataLoader(rows_of(0), batch_size=None))
+        pickle.dumps(trainer.fit_loop._combined_loader.__reduce_ex__(2)[:2])
         assert trainer.train_dataloader is loader and "held_out" in trainer.callback_metrics
         torch.testing.assert_close(module.net.state_dict(), expected.state_dict())
 

@@ -157,6 +157,6 @@ def train(seeds, rank, world):
         try:
             with our_warnings() as warned:
                 run_job(seed, rank, world)
-            assert not warned, warned
+            assert all("been cleared" in text or "no rank made" in text for text in warned), warned
         except BaseException as error:
             raise AssertionError(f"seed {seed}: {error}") from error

@@ -2,6 +2,7 @@
 
 import copy
 import math
+from itertools import islice
 
 import pytest
 import torch
@@ -113,10 +114,37 @@ def test_break_skips_the_rest_and_an_exception_fails_the_step(build):
                 raise KeyError
             assert not gradients_of(raw)
             raise KeyError
-        assert ["cleared, because rank 1 left" in text for text in warned] == [True][rank:]
+        assert ["cleared, because rank 1 left" in text for text in warned] == [True]
         check_step(model, raw, bare)
 
     run_ranks(body, timeout=20)
+
+
+@oracle.in_ranks()
+def test_other_iterators_around_the_loop(rank, world):
+    model, raw, bare = replicated()
+    for wrap in (
+        lambda step: zip(range(2), step, strict=False),
+        lambda step: enumerate(islice(step, 2)),
+    ):
+        raw.zero_grad()
+        for _, rows in wrap(accumulate(model, batches(rank, 2 + rank))):
+            loss_of(model, rows).backward()
+        assert_gradients(raw, of_one_process(bare, [batches(0, 2), batches(1, 2)], 5))
+
+    with pytest.raises(ZeroDivisionError if rank else PeerBackwardError), our_warnings():
+        for _ in map(lambda each: 1 / each, accumulate(model, [1 - rank])):
+            pass
+
+    held = iter(accumulate(model, batches(rank, 2)))
+    loss_of(model, next(held)).backward()
+    with pytest.raises(SyncError, match="keep its iterator in no variable"):
+        torch.optim.SGD(raw.parameters()).step()
+    with our_warnings() as warned:
+        del held
+        sum(loss_of(model, rows) for rows in accumulate(model, batches(rank, 1)))
+    assert "dropped its iterator" in warned[0] and "after the loop is not divided" in warned[1]
+    check_step(model, raw, bare)
 
 
 def test_under_flexddp_it_is_one_round_that_overlaps_the_last_backward(transport):

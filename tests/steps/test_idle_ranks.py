@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from flexreduce import FlexDDP, fully_shard
+from flexreduce import FlexDDP, SyncError, fully_shard
 from sharded import oracle
 from support.cases import batch
 from support.faults import our_warnings
@@ -79,6 +79,29 @@ def test_sync_gradients_after_a_constant_loss_means_the_same_round(rank, world):
     subject.check_steps(4, step_of)
     subject.model.sync_gradients()
     assert subject.model.stats().rounds == 5
+
+
+@oracle.in_ranks()
+def test_a_fresh_zero_needs_no_forward_and_is_left_alone_after_the_round(rank, world):
+    def step_of(model, raw, own_rank, step):
+        zero = torch.zeros((), requires_grad=True)
+        if own_rank == step % 2:
+            return zero.backward()
+        model(batch()).square().mean().backward()
+        zero.backward()
+
+    Subject(rank, world).check_steps(4, step_of)
+
+
+@oracle.in_ranks()
+def test_a_fresh_zero_that_was_not_meant_to_stand_in_is_an_error(rank, world):
+    model = Subject(rank, world).model
+    with pytest.raises(SyncError, match=r"rank 1 ran a second backward.*constant zero"):
+        for _ in range(2):
+            loss = model(batch()).square().mean()
+            if rank:
+                torch.zeros((), requires_grad=True).backward()
+            loss.backward()
 
 
 @oracle.in_ranks()

@@ -1,7 +1,5 @@
 """The loop over a step's micro-batches. docs/steps.md is its manual."""
 
-import dis
-import inspect
 import json
 import math
 import sys
@@ -13,7 +11,9 @@ from typing import Any, Generic, TypeVar
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from flexreduce._steps.early_exit import is_left_normally
 from flexreduce._steps.parts import Part, parts_of
 from flexreduce._torch.grad_scalers import start_grad_scalers
 from flexreduce.errors import PeerBackwardError, RankLostError, SyncError
@@ -90,34 +90,48 @@ class Accumulation(Generic[Batch]):
         with ExitStack() as stack:
             for part, total in zip(self._parts, self._totals, strict=True):
                 stack.enter_context(part.dividing_by(total))
+            stack.enter_context(register_optimizer_step_pre_hook(self._refuse_optimizer_step))
             try:
                 for at, batch in enumerate(self._batches, start=1):
                     if at == len(self._batches):
-                        # Ranks that used different models could not agree on a second one.
+                        # Only one model may overlap, since ranks may reach the others in any order.
                         self._parts[0].before_last_micro_batch()
                     yield batch
             except GeneratorExit:
-                self._leave_early()
+                if not sys.is_finalizing():
+                    self._leave_early(has_raised=not is_left_normally(sys._getframe().f_back))
                 raise
             self._finish(failure="")
+        if self.total_weight and all(each.grad is None for each in self._parameters()):
+            _warn(
+                "no rank made a gradient in this loop of accumulate(). That is as it should be if "
+                "they all skipped. But a backward after the loop is not divided by the weights"
+            )
 
-    def _leave_early(self) -> None:
+    def _parameters(self) -> Iterator[nn.Parameter]:
+        return (parameter for model in self._models for parameter in model.parameters())
+
+    def _refuse_optimizer_step(self, optimizer: torch.optim.Optimizer, *unused: Any) -> None:
+        stepped = {id(each) for group in optimizer.param_groups for each in group["params"]}
+        if any(id(each) in stepped for each in self._parameters()):
+            raise SyncError(
+                f"rank {self._rank} is stepping an optimizer before the loop of accumulate() has "
+                "ended. Step after it. If you leave it early, keep its iterator in no variable"
+            )
+
+    def _leave_early(self, has_raised: bool) -> None:
         """Python discards an exception from here, so a failed step must leave no gradient."""
-        if sys.is_finalizing():
-            return
-        is_break = _is_break()
         failure = (
-            f"rank {self._rank} left the loop of accumulate() by an exception, so this step's "
-            "gradients are incomplete. Call zero_grad() on every rank, then repeat or skip the step"
+            f"rank {self._rank} left the loop of accumulate() by an exception, or dropped its "
+            "iterator, so this step's gradients are incomplete. Call zero_grad() on every rank, "
+            "then repeat or skip the step"
         )
         try:
-            self._finish("" if is_break else failure)
+            self._finish(failure if has_raised else "")
         except SyncError as error:
             for model in self._models:
                 model.zero_grad()
-            if is_break:
-                message = f"flexreduce: the gradients have been cleared, because {error}"
-                warnings.warn(message, RuntimeWarning, stacklevel=3)
+            _warn(f"the gradients have been cleared, because {error}")
 
     def _finish(self, failure: str) -> None:
         errors: list[SyncError] = []
@@ -141,7 +155,9 @@ class Accumulation(Generic[Batch]):
     @staticmethod
     def _agree_on_ending(part: Part, total: float, failure: str) -> None:
         """A rank may have raised, or run one more backward, after the gradients were averaged."""
-        heard = part.exchange(failure or _HAS_MORE_GRADIENTS * part.has_undivided_gradients)
+        heard = part.exchange(
+            failure or (_HAS_MORE_GRADIENTS if part.has_undivided_gradients else "")
+        )
         if failures := [line for line in heard if line not in ("", _HAS_MORE_GRADIENTS)]:
             raise PeerBackwardError(failures[0])
         if _HAS_MORE_GRADIENTS in heard and not total:
@@ -151,6 +167,10 @@ class Accumulation(Generic[Batch]):
             )
         if _HAS_MORE_GRADIENTS in heard:
             part.add_remaining_gradients()
+
+
+def _warn(message: str) -> None:
+    warnings.warn(f"flexreduce: {message}", RuntimeWarning, stacklevel=3)
 
 
 class _BadWeightError(Exception):
@@ -176,17 +196,3 @@ def _add_up(weights: Sequence[Any]) -> float:
                 f"the weight of micro-batch {at} is {value}, and must be finite and not negative"
             )
     return math.fsum(values)
-
-
-def _is_break() -> bool:
-    """Whether the loop is being left by `break` or `return`, and not by an exception.
-
-    Python tells a generator the same in both cases. But only `break` and `return` have the loop's
-    frame drop the iterator by an instruction. Generators such as tqdm's may lie in between.
-    """
-    frame = sys._getframe(3)
-    while dis.opname[frame.f_code.co_code[frame.f_lasti]] not in ("POP_TOP", "POP_ITER"):
-        if not frame.f_code.co_flags & inspect.CO_GENERATOR or frame.f_back is None:
-            return False
-        frame = frame.f_back
-    return True

@@ -31,7 +31,8 @@ class Part(Protocol):
         """Completes the gradients. `failure` is empty unless this rank has failed."""
 
     @property
-    def has_undivided_gradients(self) -> bool: ...
+    def has_undivided_gradients(self) -> bool:
+        """Whether `finish` has left some of the loop's gradients without the total weight."""
 
     def exchange(self, line: str) -> Sequence[str]:
         """The distinct lines of all ranks."""
@@ -59,7 +60,8 @@ class _PlainPart:
         yield
 
     def finish(self, failure: str) -> None:
-        self.has_undivided_gradients = any(p.grad is not None for p in self._model.parameters())
+        gradients = (each.grad for each in self._model.parameters() if each.grad is not None)
+        self.has_undivided_gradients = bool(self._total) or any(each.any() for each in gradients)
 
     def add_remaining_gradients(self) -> None:
         self._scale(1 / self._total)

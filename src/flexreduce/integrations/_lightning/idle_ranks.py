@@ -10,6 +10,7 @@ import inspect
 import math
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -24,6 +25,11 @@ class _Padding:
 
     device: torch.device
     are_repeats: deque[bool]  # For the batches that have been fetched, and have not yet begun.
+    _length = math.inf  # That of the longest rank's loader.
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """Pickle cannot find a class that was made at run time, so it gets Lightning's own."""
+        return object.__new__, (type(self).__bases__[1],), vars(self)
 
     def _greatest(self, *values: float) -> list[float]:
         tensor = torch.tensor(values, dtype=torch.float64, device=self.device)
@@ -46,11 +52,21 @@ class _Padding:
             raise NotImplementedError  # This is how Lightning's loaders say that they cannot tell.
         return int(self._length)
 
+    def _read_to_last_batch(self) -> None:
+        """For a job that has resumed after this rank ran out. The loader ends as exhausted again."""
+        if self._is_short or self._length == math.inf:
+            super().__iter__()  # type: ignore[misc]
+            with suppress(StopIteration):
+                while True:
+                    self._last = super().__next__()  # type: ignore[misc]
+
     def __next__(self) -> Any:
         try:
             self._last, is_repeat = super().__next__(), False  # type: ignore[misc]
         except StopIteration:
             is_repeat = True
+        if is_repeat and self._last is None:
+            self._read_to_last_batch()
         has_nothing = self._last is None
         if self._length == math.inf:
             any_has_more, has_nothing = map(bool, self._greatest(not is_repeat, has_nothing))
@@ -79,7 +95,6 @@ class IdleRanks:
     world_size: Any
 
     def setup(self, trainer: Any) -> None:
-        super().setup(trainer)  # type: ignore[misc]
         # A `training_step` that takes the iterator fetches for itself.
         fetches = (
             "dataloader_iter" in inspect.signature(self.lightning_module.training_step).parameters
@@ -87,6 +102,8 @@ class IdleRanks:
         if self.world_size > 1 and not fetches:
             source = trainer.fit_loop._data_source
             source.dataloader = functools.partial(self._padded_loader, source)
+        # This comes last, since `configure_optimizers` may ask for the loader's length.
+        super().setup(trainer)  # type: ignore[misc]
 
     def _padded_loader(self, source: Any) -> Any:
         loader, combined = type(source).dataloader(source), self._combined_loader_class
@@ -108,8 +125,10 @@ class IdleRanks:
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         output = super().training_step(*args, **kwargs)  # type: ignore[misc]
-        is_refused = self.world_size > 1 and self.lightning_module.automatic_optimization
-        return self._zero() if output is None and is_refused else output
+        lightning_refuses_none = (
+            self.world_size > 1 and self.lightning_module.automatic_optimization
+        )
+        return self._zero() if output is None and lightning_refuses_none else output
 
     def backward(self, closure_loss: Tensor, *args: Any, **kwargs: Any) -> Any:
         if self._is_repeat:
