@@ -47,6 +47,12 @@ std::vector<c10::Stream> Streams::of_caller(const std::vector<c10::Device>& devi
   return streams;
 }
 
+std::optional<c10::Stream> Streams::callers_on(c10::Device device) const {
+  const auto is_there = [device](const c10::Stream& stream) { return stream.device() == device; };
+  const auto found = std::find_if(callers_.begin(), callers_.end(), is_there);
+  return found == callers_.end() ? std::nullopt : std::optional(*found);
+}
+
 void Streams::note(c10::Device device) {
   if (device.is_cpu()) return;
   const c10::Stream stream = current_stream(device);

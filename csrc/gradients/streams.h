@@ -18,6 +18,7 @@ class Streams {
   explicit Streams(std::vector<c10::Stream> callers)
       : callers_(callers), used_(std::move(callers)) {}
 
+  std::optional<c10::Stream> callers_on(c10::Device device) const;
   // Notes that the device's current stream has written a gradient. In a hook on an accumulator,
   // that is the accumulator's stream, which the engine has ordered after the gradient's producer.
   void note(c10::Device device);

@@ -43,9 +43,9 @@ void TensorMover::undo_earlier_division() {
   for (int index = 0; scaled_means_.is_needed() && index < registry_.size(); ++index) {
     Parameter& parameter = registry_[index];
     if (!ScaledMeans::holds_divided_grad(parameter)) continue;
-    streams_.join(parameter.signature.device);
+    // That stream has the user's own edits, and whatever touches the gradient next follows it.
+    const c10::OptionalStreamGuard on_callers(streams_.callers_on(parameter.signature.device));
     scaled_means_.undo_division(parameter);
-    streams_.note(parameter.signature.device);
     has_written_gradients_ = true;
   }
 }

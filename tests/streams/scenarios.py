@@ -7,7 +7,7 @@ import torch
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
 from emulator.counters import assert_no_faults
-from flexreduce import PeerBackwardError
+from flexreduce import PeerBackwardError, accumulate
 from streams.rig import DEPTH, Rig, card, on_stream, stream
 from support.cases import no_sync
 
@@ -67,6 +67,19 @@ def side_streams(rank, world):
     for step_of in (dense, accumulating, changing, late):
         rig.check_steps(step_of)
     assert rig.model.stats().last.bytes_repaired > 0
+
+
+def second_round_of_a_weighted_step(rank, world):
+    def step_of(model, raw, rank, step):
+        for _ in [0] if model is raw else accumulate(model, [0]):
+            model().backward()
+            model().backward()
+        if model is not raw:  # A divisor that is not the number of ranks rescales the first mean.
+            for _ in accumulate(model, [0], weight=lambda _: 4):
+                (0 * model()).backward()
+                (0 * model([0])).backward()
+
+    Rig(rank, world, SIDE_STREAMS).check_steps(step_of, count=3)
 
 
 def cast_weights(rank, world):
@@ -234,4 +247,5 @@ ALL = [
     recorded_gradient_whose_slot_is_reused,
     recorded_gradient_whose_bucket_is_freed,
     several_devices,
+    second_round_of_a_weighted_step,
 ]

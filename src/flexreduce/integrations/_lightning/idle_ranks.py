@@ -53,7 +53,7 @@ class _Padding:
         return int(self._length)
 
     def _read_to_last_batch(self) -> None:
-        """For a job that has resumed after this rank ran out. The loader ends as exhausted again."""
+        """For a job that resumed after this rank had run out. The loader ends exhausted again."""
         if self._is_short or self._length == math.inf:
             super().__iter__()  # type: ignore[misc]
             with suppress(StopIteration):
