@@ -71,9 +71,10 @@ def test_sync_gradients_after_a_constant_loss_means_the_same_round(rank, world):
         loss = model(batch()).square().mean()
         if own_rank == 0:
             return loss.backward()
-        torch.zeros((), requires_grad=True).backward()
-        if model is not raw and step % 2:
-            model.sync_gradients()
+        if model is not raw:
+            torch.zeros((), requires_grad=True).backward()
+            if step % 2:
+                model.sync_gradients()
 
     subject = Subject(rank, world)
     subject.check_steps(4, step_of)
@@ -86,9 +87,10 @@ def test_a_fresh_zero_needs_no_forward_and_is_left_alone_after_the_round(rank, w
     def step_of(model, raw, own_rank, step):
         zero = torch.zeros((), requires_grad=True)
         if own_rank == step % 2:
-            return zero.backward()
+            return model is raw or zero.backward()
         model(batch()).square().mean().backward()
-        zero.backward()
+        if model is not raw:
+            zero.backward()
 
     Subject(rank, world).check_steps(4, step_of)
 

@@ -5,6 +5,8 @@ import re
 import shutil
 import sys
 
+import pytest
+
 from emulator.counters import needs_emulator
 from gpu.devices import TWO_RANKS, on_devices
 from streams import scenarios
@@ -28,6 +30,7 @@ def make_switchable(tree):
 
 
 @needs_emulator
+@pytest.mark.slow
 def test_removing_any_one_wait_fails_a_scenario(tmp_path):
     for folder in ("src", "csrc"):
         shutil.copytree(ROOT / folder, tmp_path / folder)
