@@ -86,6 +86,8 @@ class UnaveragedWatch:
             self._local = self._snapshot(_Source.BACKWARD, sample)
 
     def note_no_sync_forward(self) -> None:
+        _watch_optimizers()
+        _WATCHES.add(self)
         self._rounds_at_no_sync_forward = self._core.rounds_opened
 
     def note_no_sync_backward(self, sample: Sequence[torch.Tensor]) -> None:
@@ -117,6 +119,7 @@ class UnaveragedWatch:
             self._note_update(local)
 
     def before_step(self, optimizer: torch.optim.Optimizer) -> None:
+        self._rounds_at_no_sync_forward = None
         if self._from_no_sync and self._has_been_reduced(self._from_no_sync):
             self._from_no_sync = None
         for local in filter(None, (self._still_local(), self._from_no_sync)):
