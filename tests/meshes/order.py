@@ -2,9 +2,10 @@
 
 import torch
 import torch.distributed as dist
-from torch.distributed.distributed_c10d import _resolve_process_group
+from torch._C import DispatchKey, DispatchKeySet
 from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 
 class CollectiveLog(TorchDispatchMode):
@@ -17,15 +18,20 @@ class CollectiveLog(TorchDispatchMode):
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         if DTensor in types:
             return NotImplemented  # Its collectives then come here one by one.
+        if operator.namespace not in ("c10d", "_c10d_functional") or "wait" in operator.name():
+            return operator(*args, **kwargs or {})
+        # The mode stays on, since a collective launches the buckets that are due before itself.
+        device = next(each.device for each in tree_leaves(args) if isinstance(each, torch.Tensor))
+        backend = DispatchKey.CUDA if device.type == "cuda" else DispatchKey.CPU
+        first = DispatchKey.BackendSelect if operator.namespace == "c10d" else backend
+        with self:
+            keys = DispatchKeySet(first).add(backend)
+            result = operator.redispatch(keys, *args, **kwargs or {})
         named = dict(zip((each.name for each in operator._schema.arguments), args, strict=False))
-        group = named.get("group_name")
-        if isinstance(group, str):
-            group = _resolve_process_group(group)
         if "process_group" in named and "recv" not in operator.name():
             group = dist.ProcessGroup.unbox(named["process_group"])
-        if group is not None:
             self.entries.append((tuple(dist.get_process_group_ranks(group)), operator.name()))
-        return operator(*args, **kwargs or {})
+        return result
 
     def assert_one_order(self):
         """A collective. It plays the logs as if each call blocked until its ranks had come."""
