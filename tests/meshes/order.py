@@ -7,6 +7,8 @@ from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from flexreduce._torch import engine
+
 
 class CollectiveLog(TorchDispatchMode):
     """A step of a ring counts as one collective on its group."""
@@ -14,6 +16,7 @@ class CollectiveLog(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.entries = []
+        engine.install()  # It registers the kernel to which a collective is passed on below.
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         if DTensor in types:
