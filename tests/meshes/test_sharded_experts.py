@@ -83,6 +83,13 @@ def test_clipping_counts_each_expert_and_shard_once(rank, world):
         subject.grid.assert_gradients(subject.raw, gradients_of(subject.bare))
 
 
+@in_ranks(4)
+def test_a_partial_gradient_counts_once_if_its_unit_is_served_while_it_is_summed(rank, world):
+    """A replica that runs a layer twice has one more collective, so its peer gets ahead by one."""
+    subject = Subject(1, 2, is_sharded=True)
+    subject.check_step(lambda at: Batch(at, denses=(0, 0) if at else (0,), mixtures=()))
+
+
 class Exchanging(nn.Linear):
     def forward(self, group, before=lambda: None):
         before()

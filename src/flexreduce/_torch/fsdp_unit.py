@@ -27,6 +27,7 @@ from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
 from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
 from torch.distributed.tensor import DTensor
 
+from flexreduce._torch.dtensors import placed_like
 from flexreduce._torch.fsdp_gloo import AllToAllReduceScatter
 from flexreduce._torch.write_watch import WriteWatch
 
@@ -333,7 +334,10 @@ class Unit(FSDPParamGroup):
             return
         for whole in (param._unsharded_param for param in self.fsdp_params if param.is_dtensor):
             if isinstance(whole, DTensor) and isinstance(whole.grad, DTensor):
-                whole.grad = whole.grad.redistribute(placements=whole.placements)
+                # This rank may serve a reduce of this unit while it waits to issue the sum, and
+                # that must not take the gradient too.
+                unsummed, whole.grad = whole.grad, None
+                whole.grad = placed_like(whole, unsummed)
 
     def wait_for_reduce(self) -> None:
         """Makes the current stream follow the one that writes the shards' gradients."""
