@@ -85,16 +85,17 @@ def run_loop(models, batches, is_bare):
             break
         if batch.body == "raise":
             run_out_of_memory()
-        if batch.body == "skip":
+        # The oracle runs in this process, where a constant loss would count for the real models.
+        if batch.body == "skip" or (is_bare and batch.body in ("fresh zero", "no graph")):
             continue
         loss = sum(models[at](batch) for at in batch.models)
         if batch.body == "raise in backward":
             loss.register_hook(run_out_of_memory)
         if batch.body == "fresh zero":
             (torch.zeros((), requires_grad=True) / 2).backward()
-        elif batch.body == "no graph" and not is_bare:
+        elif batch.body == "no graph":
             loss.detach().backward()
-        elif batch.body not in ("forward only", "no graph"):
+        elif batch.body != "forward only":
             loss.backward()
         if batch.body == "twice":
             models[batch.models[0]](batch).backward()
