@@ -185,16 +185,16 @@ void Backward::start_first_group(Urgency urgency) {
 
 // Peers whose round has started launch buckets before the model's next collective, so this rank
 // must too, although it has put off its turn, or has opened its round only in an inner backward.
+// Peers may have reached other wrappers by now, so nothing about this rank's wrappers may decide.
 bool Backward::must_start_before_collective(const Wrappers& group) const {
   const auto is_waiting = [](const auto& wrapper) {
     return wrapper->reducer.round()->state() == RoundState::kWaiting;
   };
   if (!std::all_of(group.begin(), group.end(), is_waiting)) return false;
-  Wrapper& first = *group.front();
-  if (first.connection->is_connected() && first.connection->channel().is_running()) return true;
+  Connection& connection = *group.front()->connection;
+  if (connection.is_connected() && connection.channel().is_running()) return true;
   // With a sharded model in the process, peers have already heard that this rank holds its buckets.
-  return !may_start_early_ && !sharded && communications_.empty() &&
-         first.reducer.schedule().reason_to_hold() == HoldReason::kNone;
+  return !may_start_early_ && !sharded && communications_.empty();
 }
 
 Backward::Participant& Backward::participant(const std::shared_ptr<Wrapper>& wrapper) {

@@ -192,7 +192,7 @@ void start_first_round(const Wrappers& open, Urgency urgency) {
   Wrapper& first = *connected.front();
   for (;;) {
     if (!needs_turn(first)) return first.start_round_at_open({});
-    if (!first.connection->allows_turns_in_backward) return;
+    if (!first.connection->allows_turns_in_backward()) return;
     TurnRequest request = request_for_rounds(connected);
     request.may_open_more_rounds = true;
     if (urgency == Urgency::kMayPutOff && !ask_with_patience(first, request)) return;

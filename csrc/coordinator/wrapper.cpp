@@ -289,7 +289,7 @@ void Wrapper::close_round(const std::optional<Fault>& failure) {
   if (join) join->note_shared_means();
   buffers.are_due = !merged.has(CloseMessage::kKeepBuffers);
   connection->has_several_wrappers = merged.has(CloseMessage::kHasOtherWrappers);
-  connection->allows_turns_in_backward = reducer.schedule().can_order_communication();
+  connection->note_round(reducer.schedule().can_order_communication());
 }
 
 void Wrapper::after_round() {

@@ -82,11 +82,17 @@ class Connection final : public WaitMonitor {
   // The arguments of `check_no_failure_before`, as of the model's latest collective in the open
   // round.
   std::optional<std::pair<uint32_t, int64_t>> latest_model_collective;
-  // These come from the latest round or new wrapper on the group, and are the same on every rank.
-  bool has_several_wrappers = false;  // On some rank.
+  // On some rank, as of the latest round or new wrapper on the group. All ranks have the same
+  // value.
+  bool has_several_wrappers = false;
+
   // Whether a rank may wait for a turn in the middle of backward. If the ranks have no shared count
   // of the model's communication, a peer may be blocked in that, and waiting for this rank.
-  bool allows_turns_in_backward = false;
+  bool allows_turns_in_backward() const { return rounds_until_turns_ == 0; }
+  // Wrappers may take their rounds in rotation, so what one has found lasts through the others'.
+  void note_round(bool has_shared_count) {
+    rounds_until_turns_ = has_shared_count ? std::max(rounds_until_turns_ - 1, 0) : 16;
+  }
 
  private:
   void still_waiting(double seconds, int peer) override;
@@ -106,6 +112,7 @@ class Connection final : public WaitMonitor {
   Wait::Clock::time_point progress_heard_at_;
   Position position_;
   int wrapper_count_ = 0;
+  int rounds_until_turns_ = 1;
   std::optional<std::string> breakdown_;
 };
 

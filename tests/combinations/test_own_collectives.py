@@ -328,3 +328,35 @@ def test_one_rank_checkpoints_a_wrapper_that_communicates(has_buffers, transport
             train(rank, model, partial(step, number=number))
 
     run_scenario(body)
+
+
+@scenario()
+def test_a_collective_finds_the_ranks_in_different_wrappers(rank: Rank) -> None:
+    """Inner backwards have reached one wrapper on each rank, and only one holds its buckets."""
+
+    def step(model, index, is_reentrant):
+        run = partial(checkpoint, use_reentrant=is_reentrant)
+        first, second = model if index else model[::-1]
+        edit = partial(scaled_by_all, second, index)
+        path = inserted(lambda x: EditGradient.apply(x, edit), 3)
+        run(second, run(first, batch(index).requires_grad_()), path).square().sum().backward()
+
+    model = two_wrappers(rank)
+    model[0].register_comm_hook(None, allreduce_hook)
+    for number in range(6):
+        train(rank, model, partial(step, is_reentrant=number >= 4))
+
+
+@scenario()
+def test_another_wrappers_round_does_not_end_a_hold(rank: Rank) -> None:
+    """One rank meets the collective before it knows of its round, and could not answer a turn."""
+
+    def step(model, index):
+        x = batch(index).requires_grad_()
+        output = checkpoint(model, x, use_reentrant=True) if index else model(x)
+        in_backward(partial(scaled_by_all, model, index))(output).square().sum().backward()
+
+    generator, discriminator = two_wrappers(rank)
+    for _ in range(4):
+        train(rank, generator, step)
+        train(rank, discriminator)

@@ -98,9 +98,11 @@ def _insert(dice, work, action):
 
 
 def _add_collectives(dice, step, count, is_per_iteration):
-    """Every rank must issue them, and must find its wrappers in the same task as the others do."""
+    """Every rank must issue them, and must have reached some wrapper before the first."""
     checkpointed, from_hook = _some(dice, step.wrappers, 0.1), dice.random() < 0.1
     for work in step.work.values():
+        if dice.random() < 0.1:
+            checkpointed, from_hook = _some(dice, step.wrappers, 0.3), dice.random() < 0.2
         work.from_hook = from_hook
         for each in work.passes:
             each.is_checkpointed = each.wrapper in checkpointed and not is_per_iteration
