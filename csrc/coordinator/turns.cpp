@@ -186,20 +186,23 @@ void serve_shards_until_all_have_come(const Wrapper& wrapper) {
 }
 
 void start_first_round(const Wrappers& open, Urgency urgency) {
-  Wrappers connected;
-  std::copy_if(open.begin(), open.end(), std::back_inserter(connected), is_connected);
-  if (connected.empty()) return;
-  Wrapper& first = *connected.front();
+  Connection& connection = *open.front()->connection;
   for (;;) {
-    if (!needs_turn(first)) return first.start_round_at_open({});
-    if (!first.connection->allows_turns_in_backward()) return;
-    TurnRequest request = request_for_rounds(connected);
+    // Peers may have reached another wrapper, so a rank that has only new copies takes turns too.
+    if (!connection.has_several_wrappers) {
+      const auto only = std::find_if(open.begin(), open.end(), is_connected);
+      if (only == open.end()) return;
+      if (!needs_turn(**only)) return (*only)->start_round_at_open({});
+    }
+    if (!connection.allows_turns_in_backward()) return;
+    TurnRequest request = request_for_rounds(open);
+    request.copies = {};  // Their first round holds its buckets, so they connect at the close.
     request.may_open_more_rounds = true;
-    if (urgency == Urgency::kMayPutOff && !ask_with_patience(first, request)) return;
-    const auto [decision, merged] = take_turn(connected, request);
+    if (urgency == Urgency::kMayPutOff && !ask_with_patience(*open.front(), request)) return;
+    const auto [decision, merged] = take_turn(open, request);
     if (decision.step == TurnDecision::kAskAgain) return;
     if (decision.step != TurnDecision::kRound) continue;
-    return with_number(connected, decision.wrapper)->start_round_at_open(merged);
+    return with_number(open, decision.wrapper)->start_round_at_open(merged);
   }
 }
 

@@ -1,5 +1,6 @@
 """The model's own communication in backward."""
 
+import copy
 import os
 import time
 from datetime import timedelta
@@ -330,9 +331,9 @@ def test_one_rank_checkpoints_a_wrapper_that_communicates(has_buffers, transport
     run_scenario(body)
 
 
-@scenario()
-def test_a_collective_finds_the_ranks_in_different_wrappers(rank: Rank) -> None:
-    """Inner backwards have reached one wrapper on each rank, and only one holds its buckets."""
+@pytest.mark.parametrize("difference", ["comm hook", "new copy"])
+def test_a_collective_finds_the_ranks_in_different_wrappers(difference, transport) -> None:
+    """Inner backwards have reached one wrapper on each rank, and only one could overlap."""
 
     def step(model, index, is_reentrant):
         run = partial(checkpoint, use_reentrant=is_reentrant)
@@ -341,10 +342,16 @@ def test_a_collective_finds_the_ranks_in_different_wrappers(rank: Rank) -> None:
         path = inserted(lambda x: EditGradient.apply(x, edit), 3)
         run(second, run(first, batch(index).requires_grad_()), path).square().sum().backward()
 
-    model = two_wrappers(rank)
-    model[0].register_comm_hook(None, allreduce_hook)
-    for number in range(6):
-        train(rank, model, partial(step, is_reentrant=number >= 4))
+    def body(rank: Rank) -> None:
+        model = two_wrappers(rank)
+        if difference == "comm hook":
+            model[0].register_comm_hook(None, allreduce_hook)
+        for number in range(6):
+            if difference == "new copy" and number == 4:
+                model[0] = copy.deepcopy(model[0])
+            train(rank, model, partial(step, is_reentrant=number >= 4))
+
+    run_scenario(body)
 
 
 @scenario()
