@@ -6,7 +6,8 @@ that has state for all, and fails on the missing keys. So the optimizer's state 
 that has these hooks removes it again when it loads.
 
 Only torch's optimizers tell what that state is. For others it is zeros, which could be wrong in an
-optimizer without these hooks, so it is added only where a distributed checkpoint needs it.
+optimizer without these hooks, so it is added only where a distributed checkpoint needs it. Those
+zeros are negative, so that a rank can tell them from a real state by its own shard alone.
 """
 
 import functools
@@ -19,7 +20,7 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from flexreduce._torch.dtensors import is_dtensor
+from flexreduce._torch.dtensors import is_dtensor, local_shard
 from flexreduce._torch.optimizers import initial_state
 
 
@@ -41,9 +42,9 @@ def _zeros_like_state(
         if not isinstance(value, torch.Tensor):
             zeros[key] = type(value)() if isinstance(value, int | float) else value
         elif value.shape == of.shape:
-            zeros[key] = torch.zeros_like(for_, dtype=value.dtype)
+            zeros[key] = torch.full_like(for_, -0.0, dtype=value.dtype)
         elif value.dim() == 0 or of.shape == for_.shape:
-            zeros[key] = torch.zeros_like(value)
+            zeros[key] = torch.full_like(value, -0.0)
         else:
             return None
     return zeros
@@ -77,9 +78,12 @@ def _add_placeholders(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
 def _is_placeholder(state: dict[str, Any]) -> bool:
     if "step" in state:
         return bool(state["step"] == 0)
-    # Each rank would judge a DTensor by its own shard.
-    return all(
-        isinstance(v, torch.Tensor) and not is_dtensor(v) and not v.any() for v in state.values()
+    shards = [local_shard(v).flatten() for v in state.values() if isinstance(v, torch.Tensor)]
+    signed = [each.real for each in shards if each.is_floating_point() or each.is_complex()]
+    return (
+        any(each.numel() for each in signed)
+        and all(each.signbit().all() for each in signed)
+        and not any(each.any() for each in shards)
     )
 
 

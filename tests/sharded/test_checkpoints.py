@@ -19,7 +19,7 @@ pytestmark = oracle.needs_support
 OPTIMIZERS = {
     "AdamW": partial(torch.optim.AdamW, lr=0.01),
     "NAdam": partial(torch.optim.NAdam, lr=0.01),  # Its state does not start at zero.
-    "SGD": partial(torch.optim.SGD, lr=0.01, momentum=0.9),  # Its state has no step.
+    "SGD": partial(torch.optim.SGD, lr=0.01, momentum=0.9, dampening=0.5),  # It counts no steps.
 }
 without_the_last_layer = follow(lambda rank, step: (rank, 2) if step else (0,))
 with_all_layers = follow(lambda rank, step: range(4))
@@ -43,7 +43,7 @@ def assert_same_training_state(model, bare, optimizers):
             oracle.assert_close(whole, expected[key], f"{key} of {name}")
 
 
-@pytest.mark.parametrize(("kind", "world"), [("AdamW", 3), ("NAdam", 2), ("SGD", 1)])
+@pytest.mark.parametrize(("kind", "world"), [("AdamW", 3), ("NAdam", 2), ("SGD", 1), ("SGD", 3)])
 def test_resumed_job_equals_one_that_never_stopped(kind, world, tmp_path):
     def start():
         model, bare = oracle.twins(Stack)
@@ -66,8 +66,7 @@ def test_resumed_job_equals_one_that_never_stopped(kind, world, tmp_path):
         weights, moments = get_state_dict(model, optimizers[0])
         dcp.load({"model": weights, "optimizer": moments}, checkpoint_id=tmp_path / "job")
         set_state_dict(model, optimizers[0], model_state_dict=weights, optim_state_dict=moments)
-        if kind != "SGD":
-            assert_same_training_state(model, bare, optimizers)
+        assert_same_training_state(model, bare, optimizers)
         take_step(model, bare, optimizers, with_all_layers, 3)
         assert_same_training_state(model, bare, optimizers)
 

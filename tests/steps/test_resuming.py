@@ -75,6 +75,18 @@ def test_a_layer_that_was_never_used_takes_its_first_step_after_resuming(tmp_pat
     run_ranks(body)
 
 
+def test_a_momentum_that_is_really_zero_survives_loading():
+    def body(rank, world):
+        model = FlexDDP(nn.Linear(2, 2))
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9, dampening=0.5)
+        model(torch.zeros(2)).sum().backward()
+        optimizer.step()
+        optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+        assert not optimizer.state[model.module.weight]["momentum_buffer"].any()
+
+    run_ranks(body)
+
+
 class Changing(nn.Module):
     def __init__(self):
         super().__init__()
