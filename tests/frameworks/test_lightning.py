@@ -4,6 +4,7 @@ import lightning
 import pytest
 import pytorch_lightning
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.nn.functional import softplus
 from torch.utils.data import DataLoader, IterableDataset
@@ -175,9 +176,76 @@ def test_a_step_may_return_none_and_loaders_may_differ(dataset, accumulated, is_
         )
         loader = DataLoader(dataset(rows_of(rank)), batch_size=None)
         trainer.fit(module, loader, DataLoader(rows_of(0), batch_size=None))
-        pickle.dumps(trainer.fit_loop._combined_loader.__reduce_ex__(2)[:2])
         assert trainer.train_dataloader is loader and "held_out" in trainer.callback_metrics
         torch.testing.assert_close(module.net.state_dict(), expected.state_dict())
+
+    run_ranks(body, timeout=20)
+
+
+class Resumable:
+    """Lightning saves only rank 0's state of a loader, so this one's has every rank's position."""
+
+    def __init__(self, rows):
+        self.rows, self.start, self.position = rows, 0, 0
+
+    def __iter__(self):
+        self.position, self.start = self.start, 0
+        return map(self.fetch, self.rows[self.position :])
+
+    def fetch(self, rows):
+        self.position += 1
+        return rows
+
+    def state_dict(self):
+        dist.all_gather_object(positions := [None] * dist.get_world_size(), self.position)
+        return {"positions": positions}
+
+    def load_state_dict(self, state):
+        self.start = state["positions"][dist.get_rank()]
+
+    def __len__(self):
+        return len(self.rows)
+
+
+class Plain(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.net = cases.Net()
+
+    def configure_optimizers(self):
+        return torch.optim.AdamW(self.parameters(), lr=0.01)
+
+    def training_step(self, rows):
+        return self.net(rows).square().mean()
+
+
+@pytest.mark.parametrize("lengths", [(6, 2), (2, 6)], ids=str)
+def test_uneven_loaders_resume_in_the_middle_of_an_epoch(lengths, tmp_path):
+    def fit_from(checkpoint, rank):
+        module = Plain()
+        saving = lightning.pytorch.callbacks.ModelCheckpoint(
+            tmp_path, "{step}", every_n_train_steps=1, save_top_k=-1
+        )
+        trainer = lightning.Trainer(
+            accelerator="cpu",
+            devices=2,
+            strategy=FlexDDPStrategy(),
+            max_epochs=2,
+            callbacks=[saving],
+            logger=False,
+            enable_progress_bar=False,
+        )
+        torch.manual_seed(rank)
+        trainer.fit(module, Resumable(torch.randn(lengths[rank], 2, 8)), ckpt_path=checkpoint)
+        assert pickle.loads(pickle.dumps(trainer)).global_step == 12
+        return module.state_dict()
+
+    def body(rank, world):
+        pose_as_torchrun(rank, world)
+        went_on = fit_from(None, rank)
+        for step in (1, 4):  # Before the shorter loader has run out, and after.
+            torch.testing.assert_close(fit_from(tmp_path / f"step={step}.ckpt", rank), went_on)
 
     run_ranks(body, timeout=20)
 
