@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import weakref
 from unittest import mock
 
 import pytest
@@ -317,3 +318,17 @@ def test_collectives_stop_asking_once_no_rank_has_a_model(rank, world):
         for _ in range(3):
             dist.barrier()
     assert exchange.call_count == 1
+
+
+@in_ranks()
+def test_collective_of_a_backward_does_not_keep_a_deleted_model(rank, world):
+    """Gloo's handle has a copy of the thread's state, and its worker may let go of that late."""
+    model, _ = oracle.twins(Stack)
+    output, handles = model(batch(), range(DEPTH)), []
+    output.register_hook(lambda _: handles.append(dist.all_reduce(torch.ones(1), async_op=True)))
+    mse(output).backward()
+    handles[0].wait()
+    reference = weakref.ref(model)
+    del model, output
+    gc.collect()
+    assert reference() is None

@@ -177,6 +177,11 @@ class ShardedBackward:
                 errors.append(error)
             if self._trains:
                 models.timer.enter(load().StepPhase.BEFORE_FORWARD)
+        # A collective's handle has a copy of the thread's state, and so keeps this object alive.
+        # That must not keep a model which the script has deleted.
+        self._reached.clear()
+        for each in self._passes.values():
+            each.reached.clear()
         if errors:
             raise errors[0]
 
