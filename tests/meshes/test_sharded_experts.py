@@ -1,5 +1,6 @@
 """`fully_shard`, with experts on a sub-mesh."""
 
+import gc
 import time
 from collections import Counter
 from functools import partial
@@ -31,6 +32,7 @@ def count_exchanges():
 
 
 def settle(subject, batch_of=Batch):
+    gc.collect()  # Passes are recorded anew when an earlier model goes.
     for _ in range(3):
         subject.check_step(batch_of)
 
