@@ -57,11 +57,9 @@ Time CollectiveClock::position(int bucket) const {
   const Time own = ready_at(bucket), next = ready_at(bucket + 1);
   if (expects_sends()) return own;  // A bucket then waits for the next tick in any case.
   // Backward waits for each of the model's collectives, and a collective waits for the buckets
-  // before it. So the last bucket to be ready before one goes after it, where compute hides it.
-  for (const Digit digit : {kAllRanks, kSomeRanks, kOnlyThisRank}) {
-    if (next >> digit > own >> digit) return next_in(digit, own);
-  }
-  return own;
+  // before it on its group. So the last bucket to be ready before one goes after it, where compute
+  // hides it. A collective of fewer ranks has another stream, and runs beside the buckets.
+  return next >> kAllRanks > own >> kAllRanks ? next_in(kAllRanks, own) : own;
 }
 
 void CollectiveClock::Expectation::renew(int64_t round) {
