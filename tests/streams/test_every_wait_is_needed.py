@@ -12,7 +12,10 @@ from gpu.devices import TWO_RANKS, on_devices
 from streams import scenarios
 from support.launch import ROOT, run
 
-CALLS = r"streams_\.\w+|Streams::(protect|follow_recorded)|BucketStorage::note_recorded_stream"
+CALLS = (
+    r"streams_\.(?!callers_on)\w+"  # That method only looks a stream up.
+    r"|Streams::(protect|follow_recorded)|BucketStorage::note_recorded_stream"
+)
 WAIT = re.compile(rf"({CALLS}|work\.wait|event\.block|future->waitAndThrow)\([^;{{\n]*\)(?=;)")
 
 
