@@ -160,18 +160,18 @@ def test_a_comm_hook_meets_a_late_collective_before_any_bucket_has_left(rank: Ra
     assert "comm hook" in model.stats().overlap_off
 
 
+def collective_before_one_ranks_checkpoint(model, index):
+    x = batch(index).requires_grad_()
+    output = checkpoint(model, x, use_reentrant=True) if index else model(x)
+    in_backward(partial(scaled_by_all, model, index))(output).square().sum().backward()
+
+
 @scenario()
 def test_a_collective_in_a_checkpoint_around_the_wrapper_on_one_rank(rank: Rank) -> None:
     """That rank meets the collective before it can know of its round, so all hold their buckets."""
-
-    def step(model, index):
-        x = batch(index).requires_grad_()
-        output = checkpoint(model, x, use_reentrant=True) if index else model(x)
-        in_backward(partial(scaled_by_all, model, index))(output).square().sum().backward()
-
     for model in two_wrappers(rank):
         for _ in range(4):
-            train(rank, model, step)
+            train(rank, model, collective_before_one_ranks_checkpoint)
 
 
 def test_a_send_that_is_received_outside_backward_holds_buckets_for_a_while(monkeypatch):
@@ -357,13 +357,7 @@ def test_a_collective_finds_the_ranks_in_different_wrappers(difference, transpor
 @scenario()
 def test_another_wrappers_round_does_not_end_a_hold(rank: Rank) -> None:
     """One rank meets the collective before it knows of its round, and could not answer a turn."""
-
-    def step(model, index):
-        x = batch(index).requires_grad_()
-        output = checkpoint(model, x, use_reentrant=True) if index else model(x)
-        in_backward(partial(scaled_by_all, model, index))(output).square().sum().backward()
-
     generator, discriminator = two_wrappers(rank)
     for _ in range(4):
-        train(rank, generator, step)
+        train(rank, generator, collective_before_one_ranks_checkpoint)
         train(rank, discriminator)
