@@ -151,20 +151,34 @@ void check_pair(State state, Event event) {
   EXPECT(std::pair(fixture.round.state(), fixture.mover.calls) == expected);
 }
 
+// The result has a "|" after `between_gradients`, and another after the second gradient.
+std::string run_round(Fixture& fixture, const std::function<void(Round&)>& between_gradients) {
+  Round round(fixture.schedule, fixture.mover, RoundKind::kBackward);
+  round.expect({0, 1});
+  round.start(fixture.channel, 1, HoldReason::kNone);
+  fixture.mover.calls.clear();
+  round.mark_ready(1);
+  between_gradients(round);
+  fixture.mover.calls += "|";
+  round.mark_ready(0);
+  fixture.mover.calls += "|";
+  round.close(0, std::nullopt);
+  return fixture.mover.calls;
+}
+
+void check_a_bucket_does_not_wait_for_a_smaller_groups_collective() {
+  Fixture fixture(false);
+  const auto tensor_parallel = [](Round& round) { round.before_subgroup_collective({1, true, 0}); };
+  run_round(fixture, tensor_parallel);
+  EXPECT(run_round(fixture, tensor_parallel) == "l0|l1|!");
+}
+
 void check_positions_are_learned_and_forgotten() {
   Fixture fixture(false);
   const auto step = [&](bool has_collective) {
-    Round round(fixture.schedule, fixture.mover, RoundKind::kBackward);
-    round.expect({0, 1});
-    round.start(fixture.channel, 1, HoldReason::kNone);
-    fixture.mover.calls.clear();
-    round.mark_ready(1);
-    if (has_collective) round.before_collective();
-    fixture.mover.calls += "|";
-    round.mark_ready(0);
-    fixture.mover.calls += "|";
-    round.close(0, std::nullopt);
-    return fixture.mover.calls;
+    return run_round(fixture, [&](Round& round) {
+      if (has_collective) round.before_collective();
+    });
   };
   EXPECT(step(true) == "l0l1||!");  // Unexpected, so it forces the second bucket.
   EXPECT(step(true) == "|l0l1|!");  // The last bucket to be ready before it now goes after it.
@@ -214,6 +228,7 @@ int main() {
     }
   }
   check_positions_are_learned_and_forgotten();
+  check_a_bucket_does_not_wait_for_a_smaller_groups_collective();
   check_turns();
   std::printf("%d runs passed\n", runs);
 }
