@@ -184,9 +184,10 @@ def test_sharded_gradients_stay_sharded_and_direct_ones_are_divided_too(rank, wo
 def test_grad_scaler(build):
     def body(rank, world):
         model, raw, bare = build()
-        scaler = (torch.amp.GradScaler if build is replicated else ShardedGradScaler)("cpu")
         optimizer = torch.optim.SGD(raw.parameters(), lr=0)
         for overflows in (False, True):
+            # A later phase of training may have a new scaler, and rank 0 never has a loss for it.
+            scaler = (torch.amp.GradScaler if build is replicated else ShardedGradScaler)("cpu")
             raw.zero_grad()
             for rows in accumulate(model, batches(rank, 2 * rank), weight=len):
                 scaler.scale(loss_of(model, rows * math.inf if overflows else rows)).backward()

@@ -15,7 +15,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from flexreduce._steps.early_exit import is_left_normally
 from flexreduce._steps.parts import Part, parts_of
-from flexreduce._torch.grad_scalers import start_grad_scalers
+from flexreduce._torch.grad_scalers import let_grad_scalers_step_first
 from flexreduce.errors import PeerBackwardError, RankLostError, SyncError
 
 Batch = TypeVar("Batch")
@@ -81,7 +81,7 @@ class Accumulation(Generic[Batch]):
         if complaint:
             raise own_error or SyncError(complaint)
         self.total_weight = self._totals[0]
-        start_grad_scalers(models[0])
+        let_grad_scalers_step_first(models[0])
 
     def __len__(self) -> int:
         return len(self._batches)

@@ -15,6 +15,7 @@ class Patch(Enum):
     REPLICATE_SET_UP = "torch.distributed._composable.replicate_with_fsdp", "_init_param_group"
     JOIN_ENTER = "torch.distributed.algorithms.join:Join", "__enter__"
     JOIN_EXIT = "torch.distributed.algorithms.join:Join", "__exit__"
+    GRAD_SCALER_CHECK = "torch.amp:GradScaler", "_check_scale_growth_tracker"
 
     def apply(self, replacement: Callable[..., Any]) -> Callable[[], None]:
         """`replacement` gets the original before its arguments. The result undoes the patch."""
