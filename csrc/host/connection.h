@@ -89,12 +89,15 @@ class Connection final : public WaitMonitor {
   // Whether a rank may wait for a turn in the middle of backward. If the ranks have no shared count
   // of the model's communication, a peer may be blocked in that, and waiting for this rank.
   bool allows_turns_in_backward() const { return rounds_until_turns_ == 0; }
-  // Wrappers may take their rounds in rotation, so what one has found lasts through the others'.
   void note_round(bool has_shared_count) {
-    rounds_until_turns_ = has_shared_count ? std::max(rounds_until_turns_ - 1, 0) : 16;
+    rounds_until_turns_ =
+        has_shared_count ? std::max(rounds_until_turns_ - 1, 0) : kRoundsWithoutTurnsInBackward;
   }
 
  private:
+  // Wrappers may take their rounds in rotation, so what one has found lasts through the others'.
+  static constexpr int kRoundsWithoutTurnsInBackward = 16;
+
   void still_waiting(double seconds, int peer) override;
   void wait_began() override { StepTimer::begin_blocked(); }
   void wait_ended() override { StepTimer::end_blocked(); }
