@@ -130,7 +130,8 @@ void raise_faults_as(py::type refused, py::type peer_backward, py::type lost) {
     try {
       std::rethrow_exception(error);
     } catch (const Fault& fault) {
-      py::set_error(types.at(fault.kind), fault.what());
+      PyObject* const type = types.at(fault.kind).ptr();
+      PyErr_Occurred() ? py::raise_from(type, fault.what()) : py::set_error(type, fault.what());
     }
   });
 }

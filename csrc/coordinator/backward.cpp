@@ -118,13 +118,13 @@ void Backward::Call::returned() {
   if (is_outermost_) backward_->end(false);
 }
 
-std::optional<Fault> Backward::Call::raised() {
+Backward::Causes Backward::Call::raised() {
   std::unique_lock lock(backward_->mutex_);
   if (is_outermost_) {
     backward_->task_ended_.wait(lock, [this] { return backward_->running_tasks_ == 0; });
     backward_->end(true);
   }
-  return std::exchange(backward_->fault_, std::nullopt);
+  return std::exchange(backward_->causes_, {});
 }
 
 std::shared_ptr<Backward> Backward::current() {
@@ -277,7 +277,7 @@ void Backward::note_error(const std::exception_ptr& error) {
   try {
     std::rethrow_exception(error);
   } catch (const Fault& fault) {
-    fault_ = fault;
+    causes_.thrown_in_task = fault;
   } catch (...) {
   }
 }
@@ -363,6 +363,9 @@ void Backward::end(bool has_failed) {
   for (const Participant& each : participants) {
     if (each.part == Participant::kRound) each.wrapper->stop_following();
   }
+  const bool was_aborted = std::any_of(groups.begin(), groups.end(), [](const Wrappers& group) {
+    return group.front()->connection->in_flight.abort_reason().has_value();
+  });
   const std::exception_ptr error =
       close_groups(groups, has_failed || sharded_error || refusal, std::move(ranks_that_raised));
   std::vector<std::vector<int>> local_ids;
@@ -371,6 +374,7 @@ void Backward::end(bool has_failed) {
     local_ids.push_back(each.wrapper->end_backward(each.part == Participant::kRound));
   }
   if (sharded_error) std::rethrow_exception(sharded_error);
+  if (has_failed && was_aborted) causes_.abort = error;
   if (has_failed) return;  // The backward's own exception is on its way to the user.
   if (refusal || error) std::rethrow_exception(refusal ? refusal : error);
   for (size_t at = 0; at < participants.size(); ++at) {

@@ -17,6 +17,13 @@ namespace flexreduce {
 // Its methods may be called from any of the backward's threads, without the GIL.
 class Backward : public std::enable_shared_from_this<Backward> {
  public:
+  struct Causes {
+    std::optional<Fault> thrown_in_task;
+    // Why the groups were aborted. The model may then have tripped over an aborted collective's
+    // output, or have been refused its next one.
+    std::exception_ptr abort;
+  };
+
   // One call of backward or autograd.grad from Python, for as long as this object lives on the
   // calling thread. The engine copies that thread's state, so the call's tasks can find it there.
   class Call {
@@ -30,8 +37,8 @@ class Backward : public std::enable_shared_from_this<Backward> {
     void stand_in_for_awaited_backwards();
     // The outermost call ends the rounds that are still open, before its caller goes on.
     void returned();
-    // The same, if the engine raised. Returns the error that caused that, if it was one of ours.
-    std::optional<Fault> raised();
+    // The same, if the engine raised. Returns the errors of ours that may have caused that.
+    Causes raised();
 
    private:
     std::shared_ptr<Backward> backward_;
@@ -86,7 +93,7 @@ class Backward : public std::enable_shared_from_this<Backward> {
   int running_tasks_ = 0;  // Of those.
   std::vector<Participant> participants_;
   std::vector<Communication> communications_;
-  std::optional<Fault> fault_;
+  Causes causes_;
   // Whether the rounds may start before the close. It is unset until that has been decided.
   std::optional<bool> may_start_early_;
 };

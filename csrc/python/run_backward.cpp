@@ -130,13 +130,15 @@ py::object call_engine(const py::object& run_backward, const py::args& arguments
       PythonShardedBackward::object_of(sharded).attr("stand_in_for_awaited_backwards")();
     }
     result = run_backward(*arguments, **keywords);
-  } catch (const py::error_already_set& error) {
-    const std::optional<Fault> fault = without_gil([&] { return call->raised(); });
+  } catch (py::error_already_set& error) {
+    const auto [fault, abort] = without_gil([&] { return call->raised(); });
     // Python's handler turns the signal that ended a wait into the one KeyboardInterrupt.
     if (PyErr_CheckSignals() != 0) throw py::error_already_set();
     // A hook of the user's may have caught our error, and the backward failed for another reason.
     if (fault && py::str(error.value()).contains(fault->what())) throw *fault;
-    throw;
+    if (!abort || !error.matches(PyExc_Exception)) throw;
+    error.restore();  // It becomes the `__cause__`.
+    std::rethrow_exception(abort);
   }
   without_gil([&] {
     if (is_constant) call->stand_in_for_awaited_backwards();

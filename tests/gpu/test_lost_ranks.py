@@ -1,5 +1,6 @@
 """A rank is lost while its peers' hosts are blocked behind the device, with torch's watchdog on."""
 
+import itertools
 import os
 import time
 from datetime import timedelta
@@ -9,7 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from flexreduce import RankLostError
+from flexreduce import FlexDDP, RankLostError
 from gpu.devices import TWO_RANKS, Setup, needs_cuda, on_devices
 from sharded import oracle
 from sharded.models import Stack
@@ -276,3 +277,44 @@ def capture_in_backward(rank, world):
 
 def test_a_capture_inside_backward_is_not_spoiled():
     on_devices(capture_in_backward, TWO_RANKS)
+
+
+def keep_launching(groups):
+    """They never wait for the dead rank, so the abort finds the host in the middle of a launch."""
+    value = torch.ones((), device="cuda")
+    for group in itertools.cycle(groups):
+        dist.all_reduce(value, group=group)
+
+
+def trip_over_the_output(groups):
+    dist.all_reduce(value := torch.ones((), device="cuda"))
+    raise IndexError(value.item())
+
+
+def go_on_through_an_abort(action, is_sharded, rank, world):
+    def call(layer, x):
+        if layer is raw.layers[1]:
+            x.register_hook(lambda _: die() if rank == 1 else action(own_groups))
+        return layer(x)
+
+    own_groups = [dist.new_subgroups(1)[0] for _ in range(4)]
+    if is_sharded:
+        model = raw = oracle.twins(Stack)[0]
+    else:
+        model = FlexDDP(raw := Stack())
+    oracle.backward(model(batch()))
+    with pytest.raises(RankLostError, match="rank 1 is gone") as raised:
+        oracle.backward(model(batch(), call=call))
+    assert is_sharded or raised.value.__cause__
+
+
+@pytest.mark.parametrize(
+    ("action", "is_sharded"),
+    [
+        (keep_launching, False),
+        (trip_over_the_output, False),
+        pytest.param(keep_launching, True, marks=oracle.needs_support),
+    ],
+)
+def test_what_the_model_raises_after_an_abort_names_the_lost_rank(action, is_sharded):
+    on_devices(partial(go_on_through_an_abort, action, is_sharded), TWO_RANKS, never_return=[1])

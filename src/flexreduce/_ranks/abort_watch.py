@@ -69,7 +69,7 @@ class _AbortWatch(BackgroundThread):
         reason = self._lost_neighbour(connection) or self._late_collective(group, connection)
         if not reason or not connection.core.in_flight.abort_if_tracking(reason):
             return True
-        # The garbage that the collectives leave may make the model raise something else first.
+        # The garbage that the collectives leave may end the process before the step has raised.
         _LOG.error("flexreduce: rank %d has aborted its collectives: %s", dist.get_rank(), reason)
         return False
 
