@@ -22,6 +22,25 @@ bool is_capturing_on(c10::Device device) {
   return status != 0;
 }
 
+// [Note: Launches and aborts]
+// torch's NCCL backend may end the process if a collective is issued while its group is half
+// aborted. So a launch on a device waits for an abort that has begun, and an abort waits for the
+// launches that have begun. One that takes longer than this is blocked, and needs the abort.
+constexpr auto kLongestLaunch = std::chrono::milliseconds(500);
+std::atomic<int> launches_being_issued = 0;
+
+std::mutex& abort_mutex() {
+  static auto* const instance = new std::mutex;
+  return *instance;
+}
+
+void wait_for_launches_being_issued() {
+  const auto deadline = Wait::Clock::now() + kLongestLaunch;
+  while (launches_being_issued > 0 && Wait::Clock::now() < deadline) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
+}
+
 // NCCL's abort waits for the device, and so for the stuck collectives of every other group. So all
 // groups must be told to stop before any abort waits. Up to torch 2.14 that takes a thread for
 // each. From 2.15 the groups abort under one lock, and an NCCL group puts the wait off until after
@@ -169,11 +188,10 @@ void CollectivesInFlight::add_group(const GroupPtr& group) {
 }
 
 void CollectivesInFlight::abort_groups() noexcept {
-  // A second caller waits here, so that it too returns to a device that is no longer stuck.
-  static auto& aborting = *new std::mutex;
   // Gloo cannot abort, and its destructor waits for its collectives, so these are never freed.
   static auto& aborted = *new std::set<GroupPtr>;
-  const std::lock_guard abort_lock(aborting);
+  // A second caller waits here, so that it too returns to a device that is no longer stuck.
+  const std::lock_guard abort_lock(abort_mutex());
   std::vector<GroupPtr> groups;
   {
     const std::lock_guard lock(mutex());
@@ -182,6 +200,7 @@ void CollectivesInFlight::abort_groups() noexcept {
       if (group && aborted.insert(group).second) groups.push_back(group);
     }
   }
+  if (!groups.empty()) wait_for_launches_being_issued();
   abort_together(groups);
 }
 
@@ -196,6 +215,8 @@ CollectivesInFlight::Launch::Launch(const GroupPtr& group, bool is_on_device) {
   if (!is_on_device || device.is_cpu() || is_capturing_on(device)) return;
   release_work_that_callers_dropped();
   entry_ = std::make_shared<Entry>(group, device);
+  const std::lock_guard abort_lock(abort_mutex());  // See [Note: Launches and aborts].
+  ++launches_being_issued;
   lock.lock();
   for (CollectivesInFlight* each : tracking()) {
     if (!each->device_.is_cpu()) each->entries_.push_back(entry_);
@@ -203,7 +224,9 @@ CollectivesInFlight::Launch::Launch(const GroupPtr& group, bool is_on_device) {
 }
 
 CollectivesInFlight::Launch::~Launch() {
-  if (entry_) entry_->is_issued = true;
+  if (!entry_) return;
+  entry_->is_issued = true;
+  --launches_being_issued;
 }
 
 void CollectivesInFlight::Launch::ends_with_current_stream() {
