@@ -57,7 +57,7 @@ def test_run_reaches_it(name, tmp_path):
         dist.init_process_group("gloo")
         model = replicate(torch.nn.Linear(1, 1))
         model(torch.ones(1)).backward() if dist.get_rank() else model.sync_gradients()
-        print("mean", model.bias.grad.sum().item(), flush=True)
+        print(f"mean {{model.bias.grad.sum().item()}}", flush=True)
         dist.destroy_process_group()
     """
     (script := tmp_path / "train.py").write_text(textwrap.dedent(source))
