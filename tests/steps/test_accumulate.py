@@ -185,9 +185,10 @@ def test_grad_scaler(build):
     def body(rank, world):
         model, raw, bare = build()
         optimizer = torch.optim.SGD(raw.parameters(), lr=0)
-        for overflows in (False, True):
-            # A later phase of training may have a new scaler, and rank 0 never has a loss for it.
-            scaler = (torch.amp.GradScaler if build is replicated else ShardedGradScaler)("cpu")
+        scaler_class = torch.amp.GradScaler if build is replicated else ShardedGradScaler
+        for overflows in (False, True) * 2:
+            if not overflows:  # Each phase of training has a new scaler, and rank 0 has no loss.
+                scaler = scaler_class("cpu")
             raw.zero_grad()
             for rows in accumulate(model, batches(rank, 2 * rank), weight=len):
                 scaler.scale(loss_of(model, rows * math.inf if overflows else rows)).backward()
