@@ -24,6 +24,7 @@ import torch.distributed as dist
 from torch import nn
 
 from benchmarks import rivals
+from benchmarks.card_costs import device_seconds
 from benchmarks.measuring import Plan, measure
 from benchmarks.workloads import WORKLOADS, Step, Workload, small_layers
 from flexreduce._build import load
@@ -32,17 +33,6 @@ from support.build import load_kernels
 LEAST_BANDWIDTH_SHARE = 0.85  # Of our own kernels. ATen's have no target.
 TOKENS = 4096
 Figure = dict[str, Any]
-
-
-def _device_seconds(call: Callable[[], object]) -> float:
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    torch.cuda._sleep(50_000_000)  # The host enqueues all the calls before the first one runs.
-    start.record()
-    for _ in range(20):
-        call()
-    end.record()
-    end.synchronize()
-    return start.elapsed_time(end) / 1000 / 20
 
 
 def pack_bandwidth(device: torch.device, kernels: str) -> Figure:
@@ -54,9 +44,7 @@ def pack_bandwidth(device: torch.device, kernels: str) -> Figure:
     bucket = torch.empty_like(whole)
     choice = "aten" if kernels == "aten" else None
     pack = partial(load_kernels().pack, sources, list(bucket.split(counts)), 0.5, choice)
-    pairs = [
-        (_device_seconds(partial(bucket.copy_, whole)), _device_seconds(pack)) for _ in range(9)
-    ]
+    pairs = [(device_seconds(partial(bucket.copy_, whole)), device_seconds(pack)) for _ in range(9)]
     share = statistics.median(copied / packed for copied, packed in pairs)
     rate = 2 * whole.nbytes / statistics.median(packed for _, packed in pairs) / 1e9
     return {
