@@ -173,6 +173,8 @@ def replay_with_new_inputs(rank, world):
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         total, noise = values * 2, torch.rand(100)
         dist.all_reduce(total)
+    # torch 2.11 writes the graph's seed on the capturing stream, and again on the replaying one.
+    torch.cuda.synchronize()
     seen = []
     for step in range(3):
         values.fill_(step + rank)
