@@ -3,7 +3,6 @@
 
 #include "coordinator/model_collectives.h"
 #include "coordinator/turns.h"
-#include "coordinator/unaveraged.h"
 #include "kernels/pack.h"
 #include "python/fingerprint.h"
 #include "python/python_callbacks.h"

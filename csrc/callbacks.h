@@ -33,10 +33,8 @@ class Callbacks {
 
   // Before a call of backward, if a forward has found other parameters in the module than before.
   virtual void confirm_parameters() = 0;
-  // These three make gradients that may never be averaged. `sample` has a few of the parameters.
-  virtual void note_local_backward(const std::vector<at::Tensor>& sample) = 0;
-  virtual void note_no_sync_backward(const std::vector<at::Tensor>& sample) = 0;
-  virtual void note_autograd_grad(const std::vector<at::Tensor>& sample) = 0;
+  // They may never be averaged. `source` is "bypass", "no_sync" or "grad", as in `unaveraged.py`.
+  virtual void note_local_gradients(const char* source, const std::vector<at::Tensor>& sample) = 0;
 
   virtual void warn_newly_averaged(const std::vector<std::string>& parameters) = 0;
   virtual void warn_hook_bypassed(const std::string& parameter) = 0;

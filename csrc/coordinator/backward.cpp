@@ -3,8 +3,6 @@
 #include <c10/util/ScopeExit.h>
 #include <torch/csrc/autograd/engine.h>
 
-#include "coordinator/unaveraged.h"
-
 namespace flexreduce {
 namespace {
 
@@ -368,10 +366,10 @@ void Backward::end(bool has_failed) {
   });
   const std::exception_ptr error =
       close_groups(groups, has_failed || sharded_error || refusal, std::move(ranks_that_raised));
-  std::vector<std::vector<int>> local_ids;
+  std::vector<std::vector<at::Tensor>> reached;
   for (const Participant& each : participants) {
     const std::lock_guard connection_lock(each.wrapper->connection->mutex);
-    local_ids.push_back(each.wrapper->end_backward(each.part == Participant::kRound));
+    reached.push_back(each.wrapper->end_backward(each.part == Participant::kRound));
   }
   if (sharded_error) std::rethrow_exception(sharded_error);
   if (has_failed && was_aborted) causes_.abort = error;
@@ -381,11 +379,11 @@ void Backward::end(bool has_failed) {
     const auto& [wrapper, part, graph] = participants[at];
     const std::lock_guard connection_lock(wrapper->connection->mutex);
     if (part == Participant::kRound) wrapper->after_round();
-    if (part == Participant::kNoSync) report_no_sync_backward(*wrapper, local_ids[at]);
+    if (part == Participant::kNoSync) wrapper->report_local_gradients("no_sync", reached[at]);
     // A round that is open now belongs to another thread's backward, and has these gradients too.
     if (part != Participant::kBypassed || wrapper->reducer.round()) continue;
     // A penalty on the weights gives every rank the same gradient, and needs no round.
-    if (graph && graph->has_layer_on_data) report_local_backward(*wrapper, local_ids[at]);
+    if (graph && graph->has_layer_on_data) wrapper->report_local_gradients("bypass", reached[at]);
   }
 }
 

@@ -4,10 +4,11 @@
 #include <torch/library.h>
 
 #include "coordinator/backward.h"
-#include "coordinator/unaveraged.h"
 
 namespace flexreduce {
 namespace {
+
+std::atomic<int64_t> reduced_elements = 0;
 
 const c10::IValue* find_argument(const c10::OperatorHandle& op, const torch::jit::Stack& stack,
                                  const char* name) {
@@ -35,6 +36,15 @@ void advance_positions(const c10d::ProcessGroup& group) {
     }
   }
   for (Connection* connection : connections) connection->note_user_collective();
+}
+
+void count_elements(const c10::IValue& argument) {
+  if (argument.isTensorList()) {
+    for (const c10::IValue& each : argument.toListRef()) count_elements(each);
+  } else if (argument.isTensor() && argument.toTensor().scalar_type() != at::kByte) {
+    // Bytes are what `all_gather_object` sends, which usually holds metrics.
+    reduced_elements += argument.toTensor().numel();
+  }
 }
 
 // Gloo makes the host wait, even for tensors on a GPU.
@@ -95,7 +105,9 @@ void around_collective(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
   };
   const auto no_wait = [](c10d::Work&) {};
   if (!is_in_backward) {
-    if (!is_sharded_models_own) count_user_collective(op, *stack);
+    if (!is_sharded_models_own && communication.kind == Communication::kCollective) {
+      std::for_each(stack->end() - op.schema().arguments().size(), stack->end(), count_elements);
+    }
     return issue(no_wait);
   }
 
@@ -114,6 +126,8 @@ void around_collective(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
 }
 
 }  // namespace
+
+int64_t elements_reduced_by_user() { return reduced_elements; }
 
 // Every call passes through BackendSelect, and torch registers nothing there for these operators.
 void watch_model_collectives() {

@@ -92,8 +92,10 @@ class Wrapper final : public Observer {
   void close_round(const std::optional<Fault>& failure);
   // Does what has to wait until all rounds of the backward have ended, since it may raise.
   void after_round();
-  // Returns the ids that the backward reached outside a round.
-  std::vector<int> end_backward(bool has_had_round);
+  // Returns the parameters that the backward reached outside a round.
+  std::vector<at::Tensor> end_backward(bool has_had_round);
+  // Passes a few of them to `Callbacks::note_local_gradients`. It does not need the mutex.
+  void report_local_gradients(const char* source, const std::vector<at::Tensor>& parameters);
 
   int64_t rounds_opened() const { return rounds_opened_; }
 

@@ -38,14 +38,8 @@ class PythonCallbacks final : public Callbacks {
   }
 
   void confirm_parameters() override { call<void>("confirm_parameters"); }
-  void note_local_backward(const std::vector<at::Tensor>& sample) override {
-    call<void>("note_local_backward", sample);
-  }
-  void note_no_sync_backward(const std::vector<at::Tensor>& sample) override {
-    call<void>("note_no_sync_backward", sample);
-  }
-  void note_autograd_grad(const std::vector<at::Tensor>& sample) override {
-    call<void>("note_autograd_grad", sample);
+  void note_local_gradients(const char* source, const std::vector<at::Tensor>& sample) override {
+    call<void>("note_local_gradients", source, sample);
   }
 
   void warn_newly_averaged(const std::vector<std::string>& parameters) override {

@@ -8,7 +8,6 @@
 
 #include "autograd/constant_loss.h"
 #include "coordinator/backward.h"
-#include "coordinator/unaveraged.h"
 #include "host/interrupt.h"
 #include "python/python_sharded.h"
 
@@ -117,8 +116,11 @@ py::object call_engine(const py::object& run_backward, const py::args& arguments
       // autograd.grad adds to no gradient, and may be called while parameters are swapped.
       if (differentiated.empty()) {
         wrapper->confirm_parameters();
-      } else {
-        report_autograd_grad(*wrapper, differentiated);
+      } else if (current_task() == kNoTask && wrapper->is_sync_enabled()) {
+        std::vector<at::Tensor> own;
+        std::copy_if(differentiated.begin(), differentiated.end(), std::back_inserter(own),
+                     [&](const at::Tensor& input) { return wrapper->tracks(input); });
+        wrapper->report_local_gradients("grad", own);
       }
     }
     call.emplace();

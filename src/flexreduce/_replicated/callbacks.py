@@ -78,16 +78,8 @@ class Callbacks:
         self._reducer.parameters.confirm()
 
     @torch._disable_dynamo
-    def note_local_backward(self, sample: Sequence[torch.Tensor]) -> None:
-        self._reducer.unaveraged.note_local_backward(sample)
-
-    @torch._disable_dynamo
-    def note_no_sync_backward(self, sample: Sequence[torch.Tensor]) -> None:
-        self._reducer.unaveraged.note_no_sync_backward(sample)
-
-    @torch._disable_dynamo
-    def note_autograd_grad(self, sample: Sequence[torch.Tensor]) -> None:
-        self._reducer.unaveraged.note_autograd_grad(sample)
+    def note_local_gradients(self, source: str, sample: list[torch.Tensor]) -> None:
+        self._reducer.unaveraged.note_local_gradients(source, sample)
 
     def warn_newly_averaged(self, parameters: Sequence[str]) -> None:
         if self._is_alone or not self._is_first_rank:

@@ -40,11 +40,6 @@ from flexreduce.errors import SyncError
 from flexreduce.stats import RoundStats, Stats
 
 
-def _name_in(module: nn.Module, parameter: torch.Tensor) -> str:
-    names = (name for name, each in module.named_parameters() if each is parameter)
-    return next(names, "a removed parameter")
-
-
 def _scan_again(
     module: nn.Module, ignored: Set[str], rank_name: str, experts: Experts, *own_ids: Set[int]
 ) -> ParameterScan:
@@ -111,7 +106,7 @@ class Reducer:
         )
         connection.unconnected.add(self)
         self.parameters = ParameterTracker(self.core, comm_device, scan_module, scan)
-        self.unaveraged = UnaveragedWatch(self.core, partial(_name_in, module))
+        self.unaveraged = UnaveragedWatch(self.core, module)
         self.join_loop: JoinLoop | None = None
         self.is_accumulating = False  # Inside the loop of `accumulate`.
         _optimizer_state.serve_optimizers_of(self.parameters)
