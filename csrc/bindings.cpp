@@ -50,10 +50,12 @@ std::shared_ptr<Wrapper> make_wrapper(NamedTensors parameters, std::vector<int> 
                                       int world_size, int constructor_call, Options options,
                                       std::shared_ptr<Connection> connection,
                                       py::object callbacks) {
-  return Wrapper::make(
-      {std::move(parameters), std::move(slotted), std::move(group), std::move(experts), comm_device,
-       world_size, constructor_call, std::move(options)},
-      std::move(connection), std::make_unique<PythonCallbacks>(std::move(callbacks)));
+  const auto wrapper = std::make_shared<Wrapper>(
+      parameters, slotted, group, experts, comm_device, world_size, constructor_call, options,
+      connection, std::make_unique<PythonCallbacks>(std::move(callbacks)));
+  wrapper->track_parameters();
+  add_to_wrapper_list(wrapper);
+  return wrapper;
 }
 
 auto as_tuple(const RoundStats& stats) {
@@ -110,13 +112,6 @@ void use_comm_hook(Wrapper& wrapper, py::object state, py::object hook, bool is_
   const bool averages_beyond_group =
       is_lone_subgroup && (keeps_first_layout || wrapper.reducer.group().is_written_in_python());
   wrapper.reducer.use_comm_hook(std::move(wrapped), {keeps_first_layout, averages_beyond_group});
-}
-
-// The rules are empty outside a `Join` block.
-void set_join_rules(Wrapper& wrapper, std::optional<JoinRules> rules) {
-  const Exclusive exclusive(wrapper);
-  wrapper.join.reset();
-  if (rules) wrapper.join.emplace(wrapper, *rules);
 }
 
 // The translator is global, since a Fault may also pass through torch's binding of a collective.
@@ -182,9 +177,6 @@ void bind_timer(py::module_& module) {
 }
 
 void bind_join(py::module_& module) {
-  py::class_<JoinRules>(module, "JoinRules")
-      .def(py::init<bool, bool>(), py::arg("divides_by_active_ranks"),
-           py::arg("has_other_joinables"));
   py::enum_<TurnDecision::Step>(module, "Step")
       .value("NO_ROUND", TurnDecision::kNoRound)
       .value("ROUND", TurnDecision::kRound)
@@ -214,8 +206,6 @@ void bind_wrapper(py::module_& module) {
       .def_readwrite("are_due", &BufferState::are_due)
       .def_readwrite("are_wanted", &BufferState::are_wanted)
       .def_readwrite("has_hook_futures", &BufferState::has_hook_futures);
-  py::class_<BufferRequest>(module, "BufferRequest")
-      .def(py::init<bool, bool>(), py::arg("stay_due"), py::arg("have_changed"));
   py::enum_<ForwardKind>(module, "ForwardKind")
       .value("SYNCHRONISING", ForwardKind::kSynchronising)
       .value("NO_SYNC", ForwardKind::kNoSync)
@@ -247,7 +237,8 @@ void bind_wrapper(py::module_& module) {
       .def("end_step", locked(&Wrapper::end_step))
       .def_property_readonly("has_local_gradients", &Wrapper::has_local_gradients)
       .def("arm_without_forward", locked(&Wrapper::arm_without_forward))
-      .def("set_join_rules", &set_join_rules)
+      .def("begin_join", locked(&Wrapper::begin_join))
+      .def("end_join", locked(&Wrapper::end_join))
       .def("update_parameters", locked(&Wrapper::update_parameters))
       .def("begin_forward", locked(&Wrapper::begin_forward))
       .def("end_forward", locked(&Wrapper::end_forward))

@@ -184,8 +184,7 @@ void Reducer::before_accumulating(int id, bool has_user_hook) {
   if (parameter.divided_grad) scaled_means_.undo_division(parameter);
   if (open_ && parameter.index >= 0) {
     communicate([&] { open_->round.begin_accumulating(parameter.index); });
-    open_->mover.before_accumulating(parameter);
-    if (has_user_hook && !is_capturing_) open_->mover.before_user_hook(parameter);
+    open_->mover.before_accumulating(parameter, has_user_hook && !is_capturing_);
   }
   parameter.version_as_mean.reset();
   if (!parameter.whole_grad().defined()) parameter.is_fresh = true;

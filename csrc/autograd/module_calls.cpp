@@ -13,23 +13,14 @@ namespace {
 // older still enters each module by its outputs, where FSDP2 has hooks of its own.
 constexpr size_t kMostNotes = 1 << 16;
 
-struct Notes {
-  using Place = std::pair<uint64_t, uint64_t>;  // A thread, and a sequence number.
-
-  static Notes& get() {
-    static Notes notes;
-    return notes;
-  }
-
-  std::map<Place, std::shared_ptr<ModuleCall>> calls;  // Each holds from its place to the next.
-  std::deque<Place> oldest_first;
-};
+using Place = std::pair<uint64_t, uint64_t>;         // A thread, and a sequence number.
+std::map<Place, std::shared_ptr<ModuleCall>> notes;  // Each holds from its place to the next.
+std::deque<Place> oldest_notes_first;
 
 const std::shared_ptr<ModuleCall>& call_that_made(const Node& node) {
   static const std::shared_ptr<ModuleCall> none;
-  const auto& calls = Notes::get().calls;
-  auto note = calls.upper_bound({node.thread_id(), node.sequence_nr()});
-  if (note == calls.begin() || (--note)->first.first != node.thread_id()) return none;
+  auto note = notes.upper_bound({node.thread_id(), node.sequence_nr()});
+  if (note == notes.begin() || (--note)->first.first != node.thread_id()) return none;
   return note->second;
 }
 
@@ -41,13 +32,12 @@ bool is_within(const ModuleCall* inner, const ModuleCall* outer) {
 }  // namespace
 
 void set_running_call(std::shared_ptr<ModuleCall> call) {
-  Notes& notes = Notes::get();
-  const Notes::Place place{at::RecordFunction::currentThreadId(), at::sequence_number::peek()};
-  if (!notes.calls.insert_or_assign(place, std::move(call)).second) return;
-  notes.oldest_first.push_back(place);
-  if (notes.oldest_first.size() <= kMostNotes) return;
-  notes.calls.erase(notes.oldest_first.front());
-  notes.oldest_first.pop_front();
+  const Place place{at::RecordFunction::currentThreadId(), at::sequence_number::peek()};
+  if (!notes.insert_or_assign(place, std::move(call)).second) return;
+  oldest_notes_first.push_back(place);
+  if (oldest_notes_first.size() <= kMostNotes) return;
+  notes.erase(oldest_notes_first.front());
+  oldest_notes_first.pop_front();
 }
 
 CallsInGraph find_calls(const std::vector<NodePtr>& roots, bool lists_all_nodes) {

@@ -11,7 +11,7 @@ void JoinBlock::open_round(RoundKind kind) {
   means_at_open_ = means_of_other_wrappers();
   for (auto& [id, mean] : means_at_open_) mean = mean.detach().clone();
   const bool is_second_backward = kind == RoundKind::kRepeat || kind == RoundKind::kAuxiliary;
-  if (!is_second_backward || !has_joined_ranks() || !rules_.has_other_joinables) return;
+  if (!is_second_backward || !has_joined_ranks() || !has_other_joinables_) return;
   const Ranks& ranks = wrapper_.connection->ranks;
   throw Fault(Fault::kRefused,
               ranks.my_name() + " ran a second backward after one forward, which " +
@@ -24,7 +24,7 @@ int JoinBlock::start_round(const TurnRequest& merged) {
   joined_ranks_ = merged.joined_ranks;
   const int size = wrapper_.connection->ranks.size();
   const int active_ranks = size - joined_ranks_.count();
-  const int divisor = rules_.divides_by_active_ranks ? active_ranks : size;
+  const int divisor = divides_by_active_ranks_ ? active_ranks : size;
   // A comm hook divides by the size of the group, whatever the divisor.
   const int divided_by = wrapper_.has_comm_hook() ? size : divisor;
   if (divided_by == active_ranks || wrapper_.reducer.round()->kind() == RoundKind::kJoined) {

@@ -10,21 +10,17 @@
 #include "gradients/registry.h"
 #include "schedule/round_state.h"
 #include "schedule/turn.h"
-#include "weak_tensor.h"
 
 namespace flexreduce {
 
 class Wrapper;
 
-struct JoinRules {
-  bool divides_by_active_ranks;
-  // Their join hooks run once for each forward, so a joined rank cannot follow a second backward.
-  bool has_other_joinables;
-};
-
 class JoinBlock {
  public:
-  JoinBlock(Wrapper& wrapper, JoinRules rules) : wrapper_(wrapper), rules_(rules) {}
+  JoinBlock(Wrapper& wrapper, bool divides_by_active_ranks, bool has_other_joinables)
+      : wrapper_(wrapper),
+        divides_by_active_ranks_(divides_by_active_ranks),
+        has_other_joinables_(has_other_joinables) {}
 
   bool has_joined_ranks() const { return joined_ranks_.any(); }
   // Throws if the ranks that have joined could not take part.
@@ -44,7 +40,9 @@ class JoinBlock {
   void scale_what_came_before_backward(double factor);
 
   Wrapper& wrapper_;
-  const JoinRules rules_;
+  const bool divides_by_active_ranks_;
+  // Their join hooks run once for each forward, so a joined rank cannot follow a second backward.
+  const bool has_other_joinables_;
   Bits joined_ranks_;                                         // In the latest round.
   std::vector<std::pair<WeakTensor, int64_t>> shared_means_;  // With their versions.
   std::map<int, at::Tensor> means_at_open_;  // Copies of those of other wrappers, by id.

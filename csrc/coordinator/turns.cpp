@@ -192,7 +192,7 @@ void start_first_round(const Wrappers& open, Urgency urgency) {
     if (!connection.has_several_wrappers) {
       const auto only = std::find_if(open.begin(), open.end(), is_connected);
       if (only == open.end()) return;
-      if (!needs_turn(**only)) return (*only)->start_round_at_open({});
+      if (!needs_turn(**only)) return (*only)->start_round({});
     }
     if (!connection.allows_turns_in_backward()) return;
     TurnRequest request = request_for_rounds(open);
@@ -202,7 +202,7 @@ void start_first_round(const Wrappers& open, Urgency urgency) {
     const auto [decision, merged] = take_turn(open, request);
     if (decision.step == TurnDecision::kAskAgain) return;
     if (decision.step != TurnDecision::kRound) continue;
-    return with_number(open, decision.wrapper)->start_round_at_open(merged);
+    return with_number(open, decision.wrapper)->start_round(merged);
   }
 }
 
@@ -237,20 +237,20 @@ void sync_gradients(const std::shared_ptr<Wrapper>& wrapper, std::optional<std::
   wrapper->after_round();
 }
 
-void broadcast_buffers(const std::shared_ptr<Wrapper>& wrapper, BufferRequest asked) {
+void broadcast_buffers(const std::shared_ptr<Wrapper>& wrapper, bool stay_due, bool have_changed) {
   const StepTimer::Blocked blocked;
   const double seconds_before = wrapper->connection->seconds_waited;
-  ask_for(wrapper, TurnDecision::kBroadcastBuffers, [asked](TurnRequest& request, int number) {
+  ask_for(wrapper, TurnDecision::kBroadcastBuffers, [=](TurnRequest& request, int number) {
     request.buffers.set(number);
-    if (asked.stay_due) request.buffers_stay_due.set(number);
-    request.may_have_changed_buffers = asked.have_changed;
+    if (stay_due) request.buffers_stay_due.set(number);
+    request.may_have_changed_buffers = have_changed;
   });
   wrapper->reducer.note_wait_for_buffers(wrapper->connection->seconds_waited - seconds_before);
 }
 
 bool run_buffer_hook_in_turn(const std::shared_ptr<Wrapper>& wrapper) {
   if (current_task() != kNoTask || (is_connected(wrapper) && !needs_turn(*wrapper))) return false;
-  broadcast_buffers(wrapper, {});
+  broadcast_buffers(wrapper, /*stay_due=*/false, /*have_changed=*/false);
   return true;
 }
 

@@ -25,12 +25,10 @@ void close_rounds(Wrappers open, const std::optional<Fault>& failure);
 // With a `failure`, the round raises that on every rank.
 void sync_gradients(const std::shared_ptr<Wrapper>& wrapper, std::optional<std::string> failure);
 
-struct BufferRequest {
-  bool stay_due = false;      // The forward trains nothing, so no round will make them due again.
-  bool have_changed = false;  // In their names, shapes or types, since the ranks compared those.
-};
-// For a forward outside backward, when the buffers are due.
-void broadcast_buffers(const std::shared_ptr<Wrapper>& wrapper, BufferRequest request);
+// For a forward outside backward, when the buffers are due. They `stay_due` if the forward trains
+// nothing, so that no round will make them due again. They `have_changed` if their names, shapes or
+// types have, since the ranks compared those.
+void broadcast_buffers(const std::shared_ptr<Wrapper>& wrapper, bool stay_due, bool have_changed);
 // For a forward of a wrapper with a buffer hook, which runs every time. Returns false if that
 // needs no turn, and then leaves the hook to the caller.
 bool run_buffer_hook_in_turn(const std::shared_ptr<Wrapper>& wrapper);

@@ -11,25 +11,19 @@ std::atomic<uint64_t> next_creation_order = 0;
 
 }  // namespace
 
-Wrapper::Wrapper(Setup setup, std::shared_ptr<Connection> shared, std::unique_ptr<Callbacks> own)
+Wrapper::Wrapper(const NamedTensors& parameters, const std::vector<int>& slotted, GroupPtr group,
+                 const ExpertSetup& experts, c10::Device comm_device, int world_size,
+                 int constructor_call, Options options, std::shared_ptr<Connection> shared,
+                 std::unique_ptr<Callbacks> own)
     : creation_order(next_creation_order++),
-      world_size(setup.world_size),
-      constructor_call(setup.constructor_call),
+      world_size(world_size),
+      constructor_call(constructor_call),
       connection(std::move(shared)),
       callbacks(std::move(own)),
-      reducer(setup.parameters, setup.slotted, std::move(setup.group), setup.experts,
-              setup.comm_device, *connection, std::move(setup.options), *callbacks),
+      reducer(parameters, slotted, std::move(group), experts, comm_device, *connection,
+              std::move(options), *callbacks),
       communication_reporter(reducer, *callbacks),
-      timer(setup.comm_device) {}
-
-std::shared_ptr<Wrapper> Wrapper::make(Setup setup, std::shared_ptr<Connection> connection,
-                                       std::unique_ptr<Callbacks> callbacks) {
-  const std::shared_ptr<Wrapper> wrapper(
-      new Wrapper(std::move(setup), std::move(connection), std::move(callbacks)));
-  wrapper->track_parameters();
-  add_to_wrapper_list(wrapper);
-  return wrapper;
-}
+      timer(comm_device) {}
 
 Wrapper::~Wrapper() {
   // This thread may hold the GIL, so it must not wait. The news only spares peers their timeout.
@@ -203,7 +197,7 @@ void Wrapper::open_round_in_backward(RoundKind kind, Opening opening) {
     if (!ids) return;
     reducer.expect(*ids);
     hold_reason_ = HoldReason::kNone;
-    return start_round_at_open({});
+    return start_round({});
   }
   open_round(kind, HoldReason::kNone);
   const Expected expected = follow_outermost_task(accepts_late_gradients,
@@ -249,17 +243,16 @@ void Wrapper::open_auxiliary_round() {
   if (!join) reducer.leave_out_means();
 }
 
-void Wrapper::start_round_at_open(const TurnRequest& merged) { start_round(merged, hold_reason_); }
-
 void Wrapper::start_round_at_close(const TurnRequest& merged) {
   const bool could_have_started =
       allows_launching(hold_reason_) && hold_reason_ != HoldReason::kInnerBackward;
-  start_round(merged, could_have_started ? HoldReason::kOtherWrapper : hold_reason_);
+  if (could_have_started) hold_reason_ = HoldReason::kOtherWrapper;
+  start_round(merged);
 }
 
-void Wrapper::start_round(const TurnRequest& merged, HoldReason reason) {
+void Wrapper::start_round(const TurnRequest& merged) {
   const int ranks = join ? join->start_round(merged) : connection->ranks.size();
-  reducer.start_round(reducer.scaled_means().total_weight().value_or(ranks), reason);
+  reducer.start_round(reducer.scaled_means().total_weight().value_or(ranks), hold_reason_);
 }
 
 void Wrapper::close_round(const std::optional<Fault>& failure) {

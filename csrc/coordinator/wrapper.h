@@ -24,20 +24,11 @@ enum class Opening {
 // Public methods are called with the connection's mutex held, apart from the Observer's own.
 class Wrapper final : public Observer {
  public:
-  struct Setup {
-    NamedTensors parameters;
-    std::vector<int> slotted;  // As for the Reducer.
-    GroupPtr group;
-    ExpertSetup experts;
-    c10::Device comm_device;
-    int world_size;  // Of the default group.
-    // Numbers the calls of FlexDDP's constructor on this group. A copy keeps its original's.
-    int constructor_call;
-    Options options;
-  };
-
-  static std::shared_ptr<Wrapper> make(Setup setup, std::shared_ptr<Connection> connection,
-                                       std::unique_ptr<Callbacks> callbacks);
+  // Its maker goes on to call `track_parameters` and `add_to_wrapper_list`, which need its owner.
+  Wrapper(const NamedTensors& parameters, const std::vector<int>& slotted, GroupPtr group,
+          const ExpertSetup& experts, c10::Device comm_device, int world_size, int constructor_call,
+          Options options, std::shared_ptr<Connection> connection,
+          std::unique_ptr<Callbacks> callbacks);
   ~Wrapper() override;
 
   bool has_all_ranks_in(const c10d::ProcessGroup& group) const;
@@ -45,6 +36,7 @@ class Wrapper final : public Observer {
 
   // The ranks have agreed that this is the same wrapper on all of them. It is a collective.
   void finish_connecting();
+  void track_parameters();
   void update_parameters(const NamedTensors& parameters);
   // The parameters may have been swapped for one forward only, as `functional_call` does.
   void confirm_parameters_before_backward() { has_unconfirmed_parameters_ = true; }
@@ -53,6 +45,11 @@ class Wrapper final : public Observer {
   void end_forward(ForwardKind kind, const std::vector<at::Tensor>& outputs);
   void arm_without_forward();
   void set_sync_wanted(bool is_wanted);  // False inside `no_sync`.
+
+  void begin_join(bool divides_by_active_ranks, bool has_other_joinables) {
+    join.emplace(*this, divides_by_active_ranks, has_other_joinables);
+  }
+  void end_join() { join.reset(); }
 
   // In a loop of `accumulate`, no backward has a round, unless it is the first since `allow_round`.
   // Rounds then divide by `total_weight`, if there is one.
@@ -86,7 +83,7 @@ class Wrapper final : public Observer {
   void open_auxiliary_round();
   // A round that does not start as it opens has to hold its buckets. `merged` is the result of the
   // turn that chose the round, or is empty if it needed none.
-  void start_round_at_open(const TurnRequest& merged);
+  void start_round(const TurnRequest& merged);
   void start_round_at_close(const TurnRequest& merged);
   void hold_round_for_sharded_model() { hold_reason_ = HoldReason::kShardedModel; }
   void close_round(const std::optional<Fault>& failure);
@@ -100,7 +97,8 @@ class Wrapper final : public Observer {
   int64_t rounds_opened() const { return rounds_opened_; }
 
   const uint64_t creation_order;  // In the order of construction, on this rank alone.
-  const int world_size;
+  const int world_size;           // Of the default group.
+  // Numbers the calls of FlexDDP's constructor on this group. A copy keeps its original's.
   const int constructor_call;
   const std::shared_ptr<Connection> connection;
   const std::unique_ptr<Callbacks> callbacks;
@@ -117,9 +115,6 @@ class Wrapper final : public Observer {
     ForwardKind forward;
   };
 
-  Wrapper(Setup setup, std::shared_ptr<Connection> connection,
-          std::unique_ptr<Callbacks> callbacks);
-
   void reached(const Forward* output_of) override;
   at::Tensor adapt_subclass(int id, const at::Tensor& gradient) override;
   void before_accumulating(int id) override;
@@ -135,9 +130,7 @@ class Wrapper final : public Observer {
   void set_step(Step step);
   bool is_in_step_without_round();
   bool has_other_wrappers() const;
-  void track_parameters();
   void free_removed_parameters();
-  void start_round(const TurnRequest& merged, HoldReason reason);
 
   EarlierMeans earlier_means_;  // For the open round.
   UnusedParameters unused_;

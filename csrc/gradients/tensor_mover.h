@@ -35,8 +35,7 @@ class TensorMover final : public GradientMover {
   void leave_out_means();
 
   // These bracket autograd's accumulation into a parameter.
-  void before_accumulating(Parameter& parameter);
-  void before_user_hook(Parameter& parameter);
+  void before_accumulating(Parameter& parameter, bool has_user_hook);
   void after_accumulating(Parameter& parameter);
 
   // For a split table, whose gradient comes in parts and not through its accumulator.

@@ -60,7 +60,7 @@ void TensorMover::leave_out_means() {
   }
 }
 
-void TensorMover::before_accumulating(Parameter& parameter) {
+void TensorMover::before_accumulating(Parameter& parameter, bool has_user_hook) {
   Entry& entry = entries_[parameter.index];
   entry.is_accumulating = true;
   entry.update_watch.before_accumulating(parameter);
@@ -69,6 +69,7 @@ void TensorMover::before_accumulating(Parameter& parameter) {
     table->second.forget_sum();
   }
   prepare_grad_for_addition(parameter);
+  if (has_user_hook) entry.update_watch.before_user_hook(parameter);
 }
 
 void TensorMover::prepare_grad_for_addition(Parameter& parameter) {
@@ -80,10 +81,6 @@ void TensorMover::prepare_grad_for_addition(Parameter& parameter) {
     // Autograd is about to add to a slot that another stream may still be filling.
     streams_.join(parameter.signature.device);
   }
-}
-
-void TensorMover::before_user_hook(Parameter& parameter) {
-  entries_[parameter.index].update_watch.before_user_hook(parameter);
 }
 
 void TensorMover::after_accumulating(Parameter& parameter) {

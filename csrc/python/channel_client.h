@@ -2,10 +2,9 @@
 #pragma once
 
 #include <ATen/record_function.h>
-#include <pybind11/pybind11.h>
-#include <pybind11/stl.h>
 
 #include "host/connection.h"
+#include "python/python_object.h"
 
 namespace flexreduce {
 
@@ -19,11 +18,6 @@ class ChannelClient final : public Connection::Client {
         reporter_(std::move(reporter)),
         group_(std::move(group), comm_device, *connection_) {
     connection_->in_flight.add_group(group_.process_group());
-  }
-
-  ~ChannelClient() override {
-    const pybind11::gil_scoped_acquire gil;
-    reporter_ = pybind11::object();
   }
 
   void begin_tracking(int64_t round) {
@@ -63,19 +57,16 @@ class ChannelClient final : public Connection::Client {
   }
 
   void still_waiting(double seconds, int peer) override {
-    const pybind11::gil_scoped_acquire gil;
-    const auto reason =
-        reporter_.attr("still_waiting")(seconds, peer).cast<std::optional<std::string>>();
+    const auto reason = reporter_.call<std::optional<std::string>>("still_waiting", seconds, peer);
     if (reason) throw Fault(Fault::kLost, *reason);
   }
 
   std::string describe_absent_ranks() override {
-    const pybind11::gil_scoped_acquire gil;
-    return reporter_.attr("describe_absent_ranks")().cast<std::string>();
+    return reporter_.call<std::string>("describe_absent_ranks");
   }
 
   const std::shared_ptr<Connection> connection_;
-  pybind11::object reporter_;
+  const PythonObject reporter_;
   Group group_;
   std::optional<CollectivesInFlight::Tracking> tracking_;
 };

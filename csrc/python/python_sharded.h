@@ -1,8 +1,6 @@
 // Passes the calls of coordinator/sharded.h on to Python objects with the same methods.
 #pragma once
 
-#include <torch/csrc/utils/pybind.h>
-
 #include "coordinator/sharded.h"
 #include "python/channel_client.h"
 
@@ -10,14 +8,9 @@ namespace flexreduce {
 
 using WithoutGil = pybind11::call_guard<pybind11::gil_scoped_release>;
 
-class PythonShardedBackward final : public ShardedBackward {
+class PythonShardedBackward final : public ShardedBackward, public PythonObject {
  public:
-  explicit PythonShardedBackward(pybind11::object object) : object(std::move(object)) {}
-
-  ~PythonShardedBackward() override {
-    const pybind11::gil_scoped_acquire gil;
-    object = pybind11::object();
-  }
+  using PythonObject::PythonObject;
 
   // Python's object for a backward that has one, and otherwise None. It needs the GIL.
   static pybind11::object object_of(const std::shared_ptr<ShardedBackward>& sharded) {
@@ -25,40 +18,23 @@ class PythonShardedBackward final : public ShardedBackward {
   }
 
   bool agree_to_overlap(const GroupPtr& group) override {
-    const pybind11::gil_scoped_acquire gil;
-    return object.attr("agree_to_overlap")(group).cast<bool>();
+    return call<bool>("agree_to_overlap", group);
   }
-
-  void close(bool has_failed) override {
-    const pybind11::gil_scoped_acquire gil;
-    object.attr("close")(has_failed);
-  }
-
+  void close(bool has_failed) override { call("close", has_failed); }
   bool has_raised_on_all_of(const GroupPtr& group) override {
-    const pybind11::gil_scoped_acquire gil;
-    return object.attr("has_raised_on_all_of")(group).cast<bool>();
+    return call<bool>("has_raised_on_all_of", group);
   }
-
-  pybind11::object object;
 };
 
-class PythonShardedModels final : public ShardedModels {
+class PythonShardedModels final : public ShardedModels, public PythonObject {
  public:
-  explicit PythonShardedModels(pybind11::object object) : object(std::move(object)) {}
+  using PythonObject::PythonObject;
 
   Waiter before_collective(const GroupPtr& group, const std::string& name) override {
-    const pybind11::gil_scoped_acquire gil;
-    const auto client =
-        object.attr("before_collective")(group, name).cast<std::shared_ptr<ChannelClient>>();
+    const auto client = call<std::shared_ptr<ChannelClient>>("before_collective", group, name);
     return client ? Waiter([client](c10d::Work& work) { client->wait_for(work); }) : nullptr;
   }
-
-  void before_wrapper_waits(const GroupPtr& group) override {
-    const pybind11::gil_scoped_acquire gil;
-    object.attr("before_wrapper_waits")(group);
-  }
-
-  const pybind11::object object;
+  void before_wrapper_waits(const GroupPtr& group) override { call("before_wrapper_waits", group); }
 };
 
 // Adds what src/flexreduce/sharded/ calls.

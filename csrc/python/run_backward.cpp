@@ -2,6 +2,7 @@
 
 #include <ATen/ops/ones.h>
 #include <ATen/ops/zeros.h>
+#include <c10/util/ScopeExit.h>
 #include <torch/csrc/autograd/python_variable.h>
 
 #include <optional>
@@ -54,7 +55,7 @@ at::Tensor loss_of(const py::args& arguments, const py::kwargs& keywords) {
 
 bool is_backward_awaited() {
   auto* const models = static_cast<PythonShardedModels*>(ShardedModels::instance.load());
-  if (models && models->object.attr("await_backward")().cast<bool>()) return true;
+  if (models && models->call<bool>("await_backward")) return true;
   return without_gil([] {
     const Wrappers wrappers = all_wrappers();
     return std::any_of(wrappers.begin(), wrappers.end(), [](const auto& wrapper) {
@@ -76,19 +77,6 @@ bool is_parameter(const at::Tensor& leaf) {
   return py::isinstance(py::cast(leaf), py::module_::import("torch.nn").attr("Parameter"));
 }
 
-// Shows the wrappers' timers a call of backward, which may be one that has no round.
-class TimedBackward {
- public:
-  TimedBackward() { enter(StepPhase::kBackward); }
-  TimedBackward(const TimedBackward&) = delete;
-  ~TimedBackward() { enter(StepPhase::kBeforeForward); }
-
- private:
-  static void enter(StepPhase phase) {
-    for (const auto& wrapper : all_wrappers()) wrapper->timer.enter(phase);
-  }
-};
-
 // Lets the sharded models read the graph of a call before the engine runs it.
 void show_to_sharded_models(Backward::Call& call, const py::args& arguments,
                             const py::kwargs& keywords) {
@@ -109,8 +97,12 @@ py::object call_engine(const py::object& run_backward, const py::args& arguments
   const bool is_constant = loss.defined() && is_fresh_zero(loss, is_parameter);
   std::optional<Backward::Call> call;
   const std::vector<at::Tensor> differentiated = inputs_of_autograd_grad(arguments, keywords);
-  std::optional<TimedBackward> timed;
-  if (differentiated.empty() && current_task() == kNoTask) timed.emplace();
+  // The wrappers' timers also see a call of backward that has no round.
+  const auto enter = [is_timed = differentiated.empty() && current_task() == kNoTask](auto phase) {
+    for (const auto& wrapper : is_timed ? all_wrappers() : Wrappers()) wrapper->timer.enter(phase);
+  };
+  enter(StepPhase::kBackward);
+  const auto leave = c10::make_scope_exit([&] { enter(StepPhase::kBeforeForward); });
   without_gil([&] {
     for (const auto& wrapper : all_wrappers()) {
       // autograd.grad adds to no gradient, and may be called while parameters are swapped.

@@ -11,7 +11,6 @@ from torch.distributed.algorithms.join import JoinHook, _JoinConfig
 from torch.nn.parallel import DistributedDataParallel
 
 from flexreduce import _clipping, _self_check
-from flexreduce._build import load
 from flexreduce._ranks.peers import global_ranks
 from flexreduce._replicated import nesting, parameters, plain_shards, replicas, report
 from flexreduce._replicated.buffers import ModuleBuffers
@@ -346,7 +345,7 @@ class FlexDDP(DistributedDataParallel):
             return
         stay_due = self._buffers_stay_due()
         if stay_due or (core.buffers.are_due and not is_in_backward()):
-            core.broadcast_buffers(load().BufferRequest(stay_due, buffers.have_changed()))
+            core.broadcast_buffers(stay_due, buffers.have_changed())
             buffers.warn_of_local_buffers()
 
     def _setup_in_backward_optimizers(self) -> None:

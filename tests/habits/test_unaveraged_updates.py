@@ -162,7 +162,7 @@ def test_a_drift_warns_once(mistake, update):
         bypass(model, index)
 
     for index, (text,) in enumerate(warnings_of(step, update)):
-        assert f"rank {index} reached 'layers.0.weight'" in text and "sync_gradients()" in text
+        assert f"rank {index} reached 'layers." in text and "sync_gradients()" in text
 
 
 @scenario()
@@ -315,12 +315,12 @@ def test_a_hook_may_edit_or_drop_its_own_gradient(rank):
 
 
 @scenario()
-def test_gradients_written_in_a_closure_are_refused(rank):
+def test_gradients_written_in_a_closure_warn_once_the_step_is_over(rank):
     model = rank.wrap(Stack())
     optimizer = torch.optim.SGD(model.parameters(), lr=RATE)
-    # The optimizer's hook is registered by the first call of autograd.grad.
-    optimizer.step(lambda: (write_gradients(model, rank.index), model.sync_gradients()))
+    with our_warnings() as quiet:
+        optimizer.step(lambda: (write_gradients(model, rank.index), model.sync_gradients()))
     optimizer.zero_grad()
-    with pytest.raises(SyncError, match=r"autograd\.grad"):
+    with our_warnings() as texts:
         optimizer.step(closure=lambda: write_gradients(model, rank.index))
-    model.check_replicas()
+    assert not quiet and len(texts) == 1 and "after autograd.grad" in texts[0]

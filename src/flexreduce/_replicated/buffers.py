@@ -22,8 +22,8 @@ class ModuleBuffers:
         self._positions: dict[str, str] = {}
         self._compared_forms: list[_Form] | None = None
         self._alike: list[str] = []  # The buffers that had one form on all ranks, in one order.
+        self._local_names: set[str] = set()  # The buffers that have ever differed.
         self._reported: set[str] = set()
-        self._unreported: set[str] = set()
 
     def has_hook(self) -> bool:
         return hasattr(self._wrapper, "buffer_hook")
@@ -64,9 +64,9 @@ class ModuleBuffers:
         self._compared_forms = forms
         self._alike = [labels[label] for label in sorted(labels.keys() - differing)]
         names = {label: name for name, label in self._positions.items()}
-        self._report(
-            {names.get(key, key) for key in (each.partition("|")[2] for each in differing)}
-        )
+        self._local_names |= {
+            names.get(key, key) for key in (each.partition("|")[2] for each in differing)
+        }
         return self._alike_buffers()
 
     def _label(self, name: str) -> str:
@@ -94,7 +94,8 @@ class ModuleBuffers:
 
     def warn_of_local_buffers(self) -> None:
         """A warning may raise, so this waits until the ranks have finished the broadcast."""
-        names, self._unreported = sorted(self._unreported), set()
+        names = sorted(self._local_names - self._reported)
+        self._reported.update(names)
         if names and self._wrapper.process_group.rank() == 0:
             warnings.warn(
                 f"flexreduce: the buffers {', '.join(map(repr, names))} have another shape or type "
@@ -105,10 +106,6 @@ class ModuleBuffers:
                 RuntimeWarning,
                 stacklevel=2,
             )
-
-    def _report(self, names: set[str]) -> None:
-        self._unreported |= names - self._reported
-        self._reported |= names
 
     def _read_forms(self) -> list[_Form]:
         self._wrapper._assign_modules_buffers()

@@ -58,14 +58,15 @@ class JoinLoop:
             # DDP's own forward is not to notify the Join, so none of ours counts as the first.
             hook.ddp._join_config = _JoinConfig(True, self._throws, is_first_joinable=False)
             hook.ddp.reducer.join_loop = self
-            rules = load().JoinRules(hook.divides_by_active_ranks, self._has_other_joinables)
-            hook.ddp.reducer.core.set_join_rules(rules)
+            hook.ddp.reducer.core.begin_join(
+                hook.divides_by_active_ranks, self._has_other_joinables
+            )
 
     def end(self) -> None:
         for wrapper in self._wrappers:
             wrapper._join_config = _JoinConfig.construct_disabled_join_config()
             wrapper.reducer.join_loop = None
-            wrapper.reducer.core.set_join_rules(None)
+            wrapper.reducer.core.end_join()
 
     # On a rank that is active.
 

@@ -65,7 +65,7 @@ class ParameterScan:
                 is_own = own_ids is None or id(parameter) in own_ids
                 if (
                     isinstance(parameter, nn.Parameter)
-                    or _is_scripted(module)
+                    or isinstance(module, torch.jit.ScriptModule)
                     or (parameter.is_leaf and is_own)
                 ):
                     self._add(name, parameter, is_sparse)
@@ -108,10 +108,6 @@ class ParameterScan:
     def is_current(self) -> bool:
         is_thawed = any(parameter.requires_grad for _, parameter in self._left_out)
         return not is_thawed and load().fingerprint(self._attributes) == self._fingerprint
-
-
-def _is_scripted(module: nn.Module) -> bool:
-    return isinstance(module, torch.jit.ScriptModule)
 
 
 def names_off_device_type(module: nn.Module) -> set[str]:
