@@ -315,12 +315,12 @@ def test_a_hook_may_edit_or_drop_its_own_gradient(rank):
 
 
 @scenario()
-def test_gradients_written_in_a_closure_warn_once_the_step_is_over(rank):
+def test_gradients_written_in_a_closure_are_refused(rank):
     model = rank.wrap(Stack())
     optimizer = torch.optim.SGD(model.parameters(), lr=RATE)
-    with our_warnings() as quiet:
-        optimizer.step(lambda: (write_gradients(model, rank.index), model.sync_gradients()))
+    # The optimizer's hook is registered by the first call of autograd.grad.
+    optimizer.step(lambda: (write_gradients(model, rank.index), model.sync_gradients()))
     optimizer.zero_grad()
-    with our_warnings() as texts:
+    with pytest.raises(SyncError, match=r"autograd\.grad"):
         optimizer.step(closure=lambda: write_gradients(model, rank.index))
-    assert not quiet and len(texts) == 1 and "after autograd.grad" in texts[0]
+    model.check_replicas()

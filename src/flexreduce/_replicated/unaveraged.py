@@ -12,11 +12,11 @@ mistake in itself, so they are only remembered, until a round or a reduction by 
 import functools
 import warnings
 import weakref
+from types import FunctionType, MethodType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook as after_any_step
-from torch.optim.optimizer import register_optimizer_step_pre_hook as before_any_step
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from flexreduce._build import load
 from flexreduce.errors import SyncError
@@ -82,12 +82,14 @@ class UnaveragedWatch:
         elif earlier and earlier.source == source == "bypass":
             self._warn(source, sample[0])
         _watches().add(self)
-        elements = min(_FEWEST_REDUCED_ELEMENTS, sum(each.numel() for each in sample))
+        elements = sum(each.numel() for each in sample)
+        # Gradients that are reduced by hand may be compressed.
+        enough = min(elements, max(_FEWEST_REDUCED_ELEMENTS, elements // 100))
         self._local = _LocalGradients(
             source,
             self._core.is_armed(),
             rounds,
-            load().elements_reduced_by_user() + elements,
+            load().elements_reduced_by_user() + enough,
             {each: each._version for each in sample},
             {each: _gradient_state(each) for each in sample if source == "grad"},
         )
@@ -104,7 +106,7 @@ class UnaveragedWatch:
             if is_bypass or self._is_second_update():
                 self._warn(local.source, next(iter(local.versions)))
 
-    def check_step(self, optimizer: torch.optim.Optimizer, is_over: bool) -> None:
+    def check_step(self, optimizer: torch.optim.Optimizer) -> None:
         self._rounds_at_no_sync_forward = None
         if not (local := self._still_local()):
             return
@@ -119,7 +121,7 @@ class UnaveragedWatch:
             return
         # A `.grad` that was there before may be a round's mean, which the user has only clipped.
         if not all(map(others.get, applied)) or self._is_second_update():
-            if local.source == "grad" and local.was_round_due and not is_over:
+            if local.source == "grad" and local.was_round_due:
                 raise SyncError(
                     f"{self._core.rank_name} is about to update {self._name_of(applied[0])!r} with "
                     "a gradient from autograd.grad, which no backward has averaged. Nothing has "
@@ -154,17 +156,37 @@ class UnaveragedWatch:
             warnings.warn(f"flexreduce: {text}", RuntimeWarning, stacklevel=2)
 
 
-def _check_step(is_over: bool, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
-    # A step that has a closure, as under Lightning, has its gradients only when it is over.
-    has_closure = callable(args[1] if len(args) > 1 else kwargs.get("closure"))
-    if not torch.compiler.is_compiling() and is_over == has_closure:
-        for watch in _watches():
-            watch.check_step(optimizer, is_over)
+def _before_any_step(
+    optimizer: torch.optim.Optimizer, args: Any, kwargs: Any
+) -> tuple[Any, Any] | None:
+    if torch.compiler.is_compiling():
+        return None
+    closure = args[1] if len(args) > 1 else kwargs.get("closure")
+    # Other callables may have attributes that the optimizer reads, so only these are replaced.
+    if not isinstance(closure, FunctionType | MethodType | functools.partial):
+        if not callable(closure):
+            _check_step(optimizer)
+        return None
+
+    # A step that has a closure, as under Lightning, has yet to make its gradients.
+    @functools.wraps(closure)
+    def checked_closure(*arguments: Any, **keywords: Any) -> Any:
+        loss = closure(*arguments, **keywords)
+        _check_step(optimizer)
+        return loss
+
+    if len(args) > 1:
+        return (args[0], checked_closure, *args[2:]), kwargs
+    return args, {**kwargs, "closure": checked_closure}
+
+
+def _check_step(optimizer: torch.optim.Optimizer) -> None:
+    for watch in _watches():
+        watch.check_step(optimizer)
 
 
 @functools.cache
 def _watches() -> weakref.WeakSet[UnaveragedWatch]:
-    """The hooks wait for the first local gradients, so that other programs pay nothing for them."""
-    before_any_step(functools.partial(_check_step, False))
-    after_any_step(functools.partial(_check_step, True))
+    """The hook waits for the first local gradients, so that other programs pay nothing for it."""
+    register_optimizer_step_pre_hook(_before_any_step)
     return weakref.WeakSet()
