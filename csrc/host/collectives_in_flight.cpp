@@ -2,6 +2,7 @@
 
 #include <c10/core/impl/VirtualGuardImpl.h>
 
+#include <mutex>
 #include <set>
 #include <thread>
 
@@ -12,6 +13,12 @@ extern "C" __attribute__((weak)) int cudaStreamIsCapturing(void* stream, int* st
 
 namespace flexreduce {
 namespace {
+
+// The lists and mutexes are never destroyed, since autograd's threads may outlive the statics.
+auto& tracking_owners = *new std::vector<CollectivesInFlight*>;
+// One mutex guards all objects. Nothing that can block is called while it is held.
+auto& in_flight_mutex = *new std::mutex;
+auto& abort_mutex = *new std::mutex;
 
 // An event that is recorded during a capture may not be queried. c10 can tell only from torch 2.13.
 bool is_capturing_on(c10::Device device) {
@@ -28,11 +35,6 @@ bool is_capturing_on(c10::Device device) {
 // launches that have begun. One that takes longer than this is blocked, and needs the abort.
 constexpr auto kLongestLaunch = std::chrono::milliseconds(500);
 std::atomic<int> launches_being_issued = 0;
-
-std::mutex& abort_mutex() {
-  static auto* const instance = new std::mutex;
-  return *instance;
-}
 
 void wait_for_launches_being_issued() {
   const auto deadline = Wait::Clock::now() + kLongestLaunch;
@@ -89,29 +91,16 @@ struct CollectivesInFlight::Entry {
   std::atomic<bool> is_issued = false;
 };
 
-// These are never destroyed, since autograd's threads may outlive the statics.
-std::mutex& CollectivesInFlight::mutex() {
-  static auto* const instance = new std::mutex;
-  return *instance;
-}
-
-std::vector<CollectivesInFlight*>& CollectivesInFlight::tracking() {
-  static auto* const instances = new std::vector<CollectivesInFlight*>;
-  return *instances;
-}
-
-std::vector<std::weak_ptr<CollectivesInFlight::Entry>>& CollectivesInFlight::with_callers_work() {
-  static auto* const entries = new std::vector<std::weak_ptr<Entry>>;
-  return *entries;
-}
+std::vector<std::weak_ptr<CollectivesInFlight::Entry>>& CollectivesInFlight::with_callers_work_ =
+    *new std::vector<std::weak_ptr<Entry>>;
 
 CollectivesInFlight::Tracking::Tracking(CollectivesInFlight& owner, int64_t round,
                                         c10::Device device)
     : owner_(owner) {
-  const std::lock_guard lock(mutex());
+  const std::lock_guard lock(in_flight_mutex);
   if (owner.trackings_ == 0 || owner.device_.is_cpu()) owner.device_ = device;
   if (owner.trackings_++ > 0) return;
-  tracking().push_back(&owner);
+  tracking_owners.push_back(&owner);
   owner.round_ = round;
   owner.may_be_misordered_ = false;
 }
@@ -119,20 +108,20 @@ CollectivesInFlight::Tracking::Tracking(CollectivesInFlight& owner, int64_t roun
 CollectivesInFlight::Tracking::~Tracking() {
   // Freeing a tensor or a group may block, so the entries are let go after the mutex.
   std::deque<std::shared_ptr<Entry>> entries;
-  const std::lock_guard lock(mutex());
+  const std::lock_guard lock(in_flight_mutex);
   if (--owner_.trackings_ > 0) return;
-  tracking().erase(std::find(tracking().begin(), tracking().end(), &owner_));
+  tracking_owners.erase(std::find(tracking_owners.begin(), tracking_owners.end(), &owner_));
   entries.swap(owner_.entries_);
 }
 
 void CollectivesInFlight::note_possible_misorder() {
-  const std::lock_guard lock(mutex());
+  const std::lock_guard lock(in_flight_mutex);
   may_be_misordered_ = true;
 }
 
 void CollectivesInFlight::release_work_that_callers_dropped() {
-  std::unique_lock lock(mutex());
-  const auto candidates = std::exchange(with_callers_work(), {});
+  std::unique_lock lock(in_flight_mutex);
+  const auto candidates = std::exchange(with_callers_work_, {});
   lock.unlock();
   for (const std::weak_ptr<Entry>& weak : candidates) {
     const std::shared_ptr<Entry> entry = weak.lock();
@@ -140,8 +129,8 @@ void CollectivesInFlight::release_work_that_callers_dropped() {
     const bool is_dropped = entry->work.use_count() == 1;
     if (is_dropped) entry->end_with_current_stream();
     c10::intrusive_ptr<c10d::Work> released;  // It is freed after the mutex is let go.
-    const std::lock_guard relock(mutex());
-    is_dropped ? released.swap(entry->work) : with_callers_work().push_back(weak);
+    const std::lock_guard relock(in_flight_mutex);
+    is_dropped ? released.swap(entry->work) : with_callers_work_.push_back(weak);
   }
 }
 
@@ -150,7 +139,7 @@ std::optional<CollectivesInFlight::Oldest> CollectivesInFlight::oldest_incomplet
     return std::chrono::duration<double>(Wait::Clock::now() - time).count();
   };
   for (std::shared_ptr<Entry> complete;;) {
-    std::unique_lock lock(mutex());
+    std::unique_lock lock(in_flight_mutex);
     if (!entries_.empty() && entries_.front() == complete) {
       entries_.pop_front();
       progressed_at_ = Wait::Clock::now();
@@ -169,7 +158,7 @@ std::optional<CollectivesInFlight::Oldest> CollectivesInFlight::oldest_incomplet
 
 bool CollectivesInFlight::abort_if_tracking(const std::string& reason) {
   {
-    const std::lock_guard lock(mutex());
+    const std::lock_guard lock(in_flight_mutex);
     if (trackings_ == 0 || is_aborted_) return false;
     abort_reason_ = reason;
     is_aborted_ = true;
@@ -183,7 +172,7 @@ std::optional<std::string> CollectivesInFlight::abort_reason() {
 }
 
 void CollectivesInFlight::add_group(const GroupPtr& group) {
-  const std::lock_guard lock(mutex());
+  const std::lock_guard lock(in_flight_mutex);
   groups_.try_emplace(group.get(), group);
 }
 
@@ -191,10 +180,10 @@ void CollectivesInFlight::abort_groups() noexcept {
   // Gloo cannot abort, and its destructor waits for its collectives, so these are never freed.
   static auto& aborted = *new std::set<GroupPtr>;
   // A second caller waits here, so that it too returns to a device that is no longer stuck.
-  const std::lock_guard abort_lock(abort_mutex());
+  const std::lock_guard abort_lock(abort_mutex);
   std::vector<GroupPtr> groups;
   {
-    const std::lock_guard lock(mutex());
+    const std::lock_guard lock(in_flight_mutex);
     for (const auto& [address, weak] : groups_) {
       const GroupPtr group = weak.lock();
       if (group && aborted.insert(group).second) groups.push_back(group);
@@ -205,9 +194,9 @@ void CollectivesInFlight::abort_groups() noexcept {
 }
 
 CollectivesInFlight::Launch::Launch(const GroupPtr& group, bool is_on_device) {
-  std::unique_lock lock(mutex());
+  std::unique_lock lock(in_flight_mutex);
   c10::Device device = c10::kCPU;
-  for (CollectivesInFlight* each : tracking()) {
+  for (CollectivesInFlight* each : tracking_owners) {
     each->groups_.try_emplace(group.get(), group);
     if (device.is_cpu()) device = each->device_;
   }
@@ -215,10 +204,10 @@ CollectivesInFlight::Launch::Launch(const GroupPtr& group, bool is_on_device) {
   if (!is_on_device || device.is_cpu() || is_capturing_on(device)) return;
   release_work_that_callers_dropped();
   entry_ = std::make_shared<Entry>(group, device);
-  const std::lock_guard abort_lock(abort_mutex());  // See [Note: Launches and aborts].
+  const std::lock_guard abort_lock(abort_mutex);  // See [Note: Launches and aborts].
   ++launches_being_issued;
   lock.lock();
-  for (CollectivesInFlight* each : tracking()) {
+  for (CollectivesInFlight* each : tracking_owners) {
     if (!each->device_.is_cpu()) each->entries_.push_back(entry_);
   }
 }
@@ -235,9 +224,9 @@ void CollectivesInFlight::Launch::ends_with_current_stream() {
 
 void CollectivesInFlight::Launch::ends_with_callers_work(c10::intrusive_ptr<c10d::Work> work) {
   if (!entry_ || !work) return;
-  const std::lock_guard lock(mutex());
+  const std::lock_guard lock(in_flight_mutex);
   entry_->work = std::move(work);
-  with_callers_work().push_back(entry_);
+  with_callers_work_.push_back(entry_);
 }
 
 void CollectivesInFlight::Launch::ends_with(c10::intrusive_ptr<c10d::Work> work) {

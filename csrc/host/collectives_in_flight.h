@@ -12,7 +12,6 @@
 #include <atomic>
 #include <deque>
 #include <map>
-#include <mutex>
 
 #include "host/group.h"
 
@@ -57,22 +56,18 @@ class CollectivesInFlight {
   void abort_groups() noexcept;
 
  private:
-  using WeakGroup = c10::weak_intrusive_ptr<c10d::ProcessGroup>;
   struct Entry;
 
-  static std::vector<CollectivesInFlight*>& tracking();
-  static std::vector<std::weak_ptr<Entry>>& with_callers_work();
   static void release_work_that_callers_dropped();
 
-  // One mutex guards all objects. Nothing that can block is called while it is held.
-  static std::mutex& mutex();
+  static std::vector<std::weak_ptr<Entry>>& with_callers_work_;
   int trackings_ = 0;
   int64_t round_ = 0;
   c10::Device device_ = c10::kCPU;
   bool may_be_misordered_ = false;
   std::deque<std::shared_ptr<Entry>> entries_;
   Wait::Clock::time_point progressed_at_;
-  std::map<const c10d::ProcessGroup*, WeakGroup> groups_;
+  std::map<const c10d::ProcessGroup*, c10::weak_intrusive_ptr<c10d::ProcessGroup>> groups_;
   std::atomic<bool> is_aborted_ = false;
   std::string abort_reason_;
 };

@@ -20,49 +20,26 @@ constexpr double kSecondsBeforeComparingGroups = 3;
 
 constexpr std::chrono::seconds kTimeBetweenSignsOfProgress{1};
 
+using Notice = SocketChannel::Notice;
+
 thread_local int running_steps = 0;
 
-struct ConnectionList {
-  // It is never destroyed, since Python may free a connection after the statics.
-  static ConnectionList& get() {
-    static auto* const list = new ConnectionList;
-    return *list;
-  }
-
-  std::mutex mutex;
-  std::set<Connection*> connections;
-};
-
-struct Announcement {
-  enum Kind : int64_t { kDropped, kFailure, kProgress };
-
-  Kind kind;
-  // The wrapper's number, the count of the model's collectives, or how many ranks the news has
-  // passed through.
-  int64_t value;
-  int64_t exchanges;  // How many the sender's channel had seen.
-};
-
-Announcement announcement_in(const SocketChannel::Notice& notice) {
-  return from_bytes<Announcement>(notice.payload).at(0);
-}
-
-void send(SocketChannel& sockets, const Announcement& news) {
-  sockets.notify(to_bytes(std::vector{news}));
-}
+// These are never destroyed, since Python may free a connection after the statics.
+auto& connections_mutex = *new std::mutex;
+auto& all_connections = *new std::set<Connection*>;
 
 std::string first_line(const std::string& text) { return text.substr(0, text.find('\n')); }
 
 }  // namespace
 
 Connection::Connection(Ranks ranks) : ranks(std::move(ranks)) {
-  const std::lock_guard lock(ConnectionList::get().mutex);
-  ConnectionList::get().connections.insert(this);
+  const std::lock_guard lock(connections_mutex);
+  all_connections.insert(this);
 }
 
 Connection::~Connection() {
-  const std::lock_guard lock(ConnectionList::get().mutex);
-  ConnectionList::get().connections.erase(this);
+  const std::lock_guard lock(connections_mutex);
+  all_connections.erase(this);
 }
 
 void Connection::connect_sockets(const std::vector<int>& outgoing,
@@ -76,7 +53,17 @@ void Connection::connect_through_group(GroupPtr group, c10::Device comm_device) 
   channel_ = std::make_unique<GroupChannel>(ranks, Group(std::move(group), comm_device, *this));
 }
 
-int Connection::add_wrapper() { return ++wrapper_count_; }
+std::pair<int64_t, int64_t> Connection::position() {
+  const std::lock_guard lock(position_mutex_);
+  if (const int64_t now = exchanges(); now != position_.first) position_ = {now, 0};
+  return position_;
+}
+
+void Connection::note_user_collective() {
+  const std::lock_guard lock(position_mutex_);
+  const int64_t now = exchanges();
+  position_ = {now, now == position_.first ? position_.second + 1 : 1};
+}
 
 bool Connection::is_used_by_this_thread() { return running_steps > 0; }
 
@@ -168,8 +155,8 @@ void Connection::still_waiting(double seconds, int peer) {
 // the previous rank waits in another, with the same ranks and training thread, they are deadlocked.
 void Connection::check_same_group_as_previous_rank() {
   if (!sockets_ || !sockets_->is_ahead_of_previous_rank()) return;
-  const std::lock_guard list_lock(ConnectionList::get().mutex);
-  for (Connection* other : ConnectionList::get().connections) {
+  const std::lock_guard list_lock(connections_mutex);
+  for (Connection* other : all_connections) {
     if (other == this || other->ranks.global_ranks != ranks.global_ranks ||
         other->training_thread_.load() != training_thread_.load()) {
       continue;
@@ -187,11 +174,11 @@ void Connection::check_same_group_as_previous_rank() {
 }
 
 void Connection::announce_dropped(int wrapper) {
-  if (sockets_ && !breakdown_) send(*sockets_, {Announcement::kDropped, wrapper, exchanges()});
+  if (sockets_ && !breakdown_) sockets_->notify(Notice::kDropped, wrapper);
 }
 
 void Connection::announce_failure(uint32_t collectives) {
-  if (sockets_) send(*sockets_, {Announcement::kFailure, collectives, exchanges()});
+  if (sockets_) sockets_->notify(Notice::kFailure, collectives);
 }
 
 void Connection::announce_progress() {
@@ -199,30 +186,28 @@ void Connection::announce_progress() {
     return;
   progress_announced_at_ = Wait::Clock::now();
   pass_on_progress();
-  send(*sockets_, {Announcement::kProgress, 0, exchanges()});
+  sockets_->notify(Notice::kProgress, 0);
 }
 
 // Every rank is within log2(N) steps from neighbour to neighbour, so the news goes no further.
 void Connection::pass_on_progress() {
   if (!sockets_) return;
-  std::vector<SocketChannel::Notice>& notices = sockets_->notices;
-  std::optional<Announcement> nearest;
+  std::vector<Notice>& notices = sockets_->notices;
+  std::optional<int64_t> nearest;
   for (auto notice = notices.begin(); notice != notices.end();) {
-    const Announcement news = announcement_in(*notice);
-    const bool is_progress = news.kind == Announcement::kProgress;
-    if (is_progress && (!nearest || news.value < nearest->value)) nearest = news;
+    const bool is_progress = notice->kind == Notice::kProgress;
+    if (is_progress && (!nearest || notice->value < *nearest)) nearest = notice->value;
     notice = is_progress ? notices.erase(notice) : std::next(notice);
   }
   if (!nearest) return;
   progress_heard_at_ = Wait::Clock::now();
-  if (int64_t{1} << ++nearest->value < ranks.size()) send(*sockets_, *nearest);
+  if (int64_t{1} << ++*nearest < ranks.size()) sockets_->notify(Notice::kProgress, *nearest);
 }
 
 void Connection::check_not_dropped(int wrapper) const {
   if (!sockets_) return;
-  for (const SocketChannel::Notice& notice : sockets_->notices) {
-    const Announcement news = announcement_in(notice);
-    if (news.kind == Announcement::kDropped && news.value == wrapper &&
+  for (const Notice& notice : sockets_->notices) {
+    if (notice.kind == Notice::kDropped && notice.value == wrapper &&
         Wait::Clock::now() - notice.arrival >= kGraceForLeavers) {
       throw Fault::rank_gone(ranks.name_of(notice.peer), "it has dropped its wrapper");
     }
@@ -231,12 +216,11 @@ void Connection::check_not_dropped(int wrapper) const {
 
 void Connection::check_no_failure_before(uint32_t collectives, int64_t first_exchange) {
   if (!sockets_) return;
-  std::vector<SocketChannel::Notice>& notices = sockets_->notices;
+  std::vector<Notice>& notices = sockets_->notices;
   for (auto notice = notices.begin(); notice != notices.end();) {
-    const Announcement news = announcement_in(*notice);
     // A failed round ends with an exchange, so an older count belongs to an earlier backward.
-    const bool is_outdated = news.kind == Announcement::kFailure && news.exchanges < first_exchange;
-    if (news.kind == Announcement::kFailure && !is_outdated && news.value < collectives) {
+    const bool is_outdated = notice->kind == Notice::kFailure && notice->exchanges < first_exchange;
+    if (notice->kind == Notice::kFailure && !is_outdated && notice->value < collectives) {
       throw Fault::collective_left_unmatched(ranks.name_of(notice->peer));
     }
     notice = is_outdated ? notices.erase(notice) : std::next(notice);

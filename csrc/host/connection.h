@@ -9,7 +9,6 @@
 
 #include "host/collectives_in_flight.h"
 #include "host/group.h"
-#include "host/position.h"
 #include "host/socket_channel.h"
 #include "timing/step_timer.h"
 
@@ -52,13 +51,16 @@ class Connection final : public WaitMonitor {
   void note_training_thread() { training_thread_ = std::this_thread::get_id(); }
   bool is_training_thread() const { return training_thread_.load() == std::this_thread::get_id(); }
 
-  // The user is issuing a collective that all of this group's ranks take part in. Like the next
-  // method, it needs no mutex once the connection is open.
-  void note_user_collective() { position_.note_collective(exchanges()); }
-  Position::Value position() const { return position_.read(exchanges()); }
+  // How far this rank has come in the communication that all ranks of the group share: the
+  // exchanges on the host channel, and the user's own collectives since the last of those. Ranks
+  // that are in step have the same position, so a smaller one shows who is holding up the others.
+  // Like the next method, it needs no mutex once the connection is open.
+  std::pair<int64_t, int64_t> position();
+  // The user is issuing a collective that all of this group's ranks take part in.
+  void note_user_collective();
 
   // Gives a wrapper its number. Every rank calls this for its wrappers in the same order.
-  int add_wrapper();
+  int add_wrapper() { return ++wrapper_count_; }
   int wrapper_count() const { return wrapper_count_; }
 
   // These tell the neighbours what they could otherwise only learn from the timeout.
@@ -113,7 +115,8 @@ class Connection final : public WaitMonitor {
   std::atomic<std::thread::id> training_thread_ = std::this_thread::get_id();
   Wait::Clock::time_point progress_announced_at_;
   Wait::Clock::time_point progress_heard_at_;
-  Position position_;
+  std::mutex position_mutex_;  // The thread that reads the position must not wait for `mutex`.
+  std::pair<int64_t, int64_t> position_;
   int wrapper_count_ = 0;
   int rounds_until_turns_ = 1;
   std::optional<std::string> breakdown_;

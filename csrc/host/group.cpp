@@ -2,8 +2,7 @@
 
 #include <ATen/ops/empty.h>
 
-#include <condition_variable>
-#include <mutex>
+#include <future>
 
 namespace flexreduce {
 
@@ -103,21 +102,13 @@ void Group::block_until_complete(c10d::Work& work) {
 
 void Group::block_until_complete(c10::ivalue::Future& future) {
   if (future.completed()) return;
-  struct Signal {
-    std::mutex mutex;
-    std::condition_variable changed;
-    bool is_set = false;
-  };
-  const auto signal = std::make_shared<Signal>();
-  future.addCallback([signal](c10::ivalue::Future&) {
-    const std::lock_guard lock(signal->mutex);
-    signal->is_set = true;
-    signal->changed.notify_all();
-  });
+  // Unlike torch's future, the standard one can be awaited for a limited time.
+  const auto promise = std::make_shared<std::promise<void>>();
+  const std::future<void> signal = promise->get_future();
+  future.addCallback([promise](c10::ivalue::Future&) { promise->set_value(); });
   // A future counts as complete before its callbacks have run, and an earlier one may block.
   for (Wait wait(monitor_); !future.completed(); wait.tick()) {
-    std::unique_lock lock(signal->mutex);
-    if (signal->changed.wait_for(lock, Wait::kTick, [&] { return signal->is_set; })) return;
+    if (signal.wait_for(Wait::kTick) == std::future_status::ready) return;
   }
 }
 

@@ -4,24 +4,20 @@
 
 namespace flexreduce {
 
-void GroupChannel::begin(Topic topic, Bytes mine) {
-  topic_ = topic;
-  mine_ = std::move(mine);
-}
-
 Bytes GroupChannel::end() {
-  int64_t header[] = {static_cast<int64_t>(topic_), static_cast<int64_t>(mine_.size())};
+  int64_t header[] = {static_cast<int64_t>(topic_), static_cast<int64_t>(message_.size())};
   const at::Tensor gathered = group_.gather(at::from_blob(header, {2}, at::kLong).clone());
   const auto headers = gathered.accessor<int64_t, 2>();
   int64_t longest = 0;
   for (int peer = 0; peer < ranks.size(); ++peer) {
-    check_topic(topic_, static_cast<char>(headers[peer][0]), peer);
+    check_topic(static_cast<char>(headers[peer][0]), peer);
     longest = std::max(longest, headers[peer][1]);
   }
   Bytes merged;
   if (longest == 0) return merged;
-  mine_.resize(longest);
-  const at::Tensor all = group_.gather(at::from_blob(mine_.data(), {longest}, at::kByte).clone());
+  message_.resize(longest);
+  const at::Tensor all =
+      group_.gather(at::from_blob(message_.data(), {longest}, at::kByte).clone());
   const auto* messages = static_cast<const char*>(all.const_data_ptr());
   for (int peer = 0; peer < ranks.size(); ++peer) {
     merge(topic_, merged, Bytes(messages + peer * longest, headers[peer][1]));

@@ -15,12 +15,9 @@ class GroupChannel final : public Channel {
   bool is_apart_from_group() const override { return false; }
 
  private:
-  void begin(Topic topic, Bytes mine) override;
   Bytes end() override;
 
   Group group_;
-  Topic topic_ = Topic::kClose;
-  Bytes mine_;
 };
 
 }  // namespace flexreduce

@@ -3,8 +3,6 @@
 // message has reached every rank. There is no thread: hops advance inside calls.
 #pragma once
 
-#include <memory>
-
 #include "host/link.h"
 #include "schedule/channel.h"
 
@@ -14,8 +12,14 @@ class SocketChannel final : public Channel {
  public:
   // A message to the neighbours that belongs to no exchange.
   struct Notice {
+    enum Kind { kDropped, kFailure, kProgress };
+
+    Kind kind;
+    // The wrapper's number, the count of the model's collectives, or how many ranks the news has
+    // passed through.
+    int64_t value;
+    int64_t exchanges;  // How many the sender's channel had seen.
     int peer;
-    Bytes payload;
     Wait::Clock::time_point arrival;
   };
 
@@ -36,7 +40,7 @@ class SocketChannel final : public Channel {
   // Tells the neighbours, who tell theirs, that this rank will not go on. Their links then count as
   // closed.
   void give_up(const std::string& reason);
-  void notify(const Bytes& payload);
+  void notify(Notice::Kind kind, int64_t value);
   // These compare this rank with the one before it, whose message is the first that it takes.
   bool is_ahead_of_previous_rank() const { return hop_ == 0 && !is_done(); }
   bool is_behind_previous_rank();
@@ -45,21 +49,19 @@ class SocketChannel final : public Channel {
   std::vector<Notice> notices;
 
  private:
-  void begin(Topic topic, Bytes mine) override;
+  void begin() override;
   Bytes end() override;
   void pump(std::chrono::milliseconds timeout);
   bool take_what_has_come();
   void take_hops();
   [[noreturn]] void throw_lost(const Link& link) const;
   bool is_done() const { return hop_ == hops_; }
-  Link& outgoing(size_t hop) { return *links_[hop]; }
-  Link& incoming(size_t hop) { return *links_[hops_ + hop]; }
+  Link& outgoing(size_t hop) { return links_[hop]; }
+  Link& incoming(size_t hop) { return links_[hops_ + hop]; }
 
   WaitMonitor& monitor_;
   const size_t hops_;
-  std::vector<std::unique_ptr<Link>> links_;
-  Topic topic_ = Topic::kClose;
-  Bytes merged_;
+  std::deque<Link> links_;
   size_t hop_;
 };
 

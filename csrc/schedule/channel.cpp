@@ -63,6 +63,10 @@ std::optional<Bytes> Channel::from_lowest_rank(const std::optional<Bytes>& mine)
   return message.substr(4);
 }
 
+std::string Channel::lowest_rank_where(bool is_true) {
+  return *from_lowest_rank(is_true ? std::optional(ranks.my_name()) : std::nullopt);
+}
+
 std::optional<Fault> Channel::fault_of_lowest_rank(const std::optional<Fault>& mine) {
   std::optional<Bytes> text;
   if (mine) text = static_cast<char>(mine->kind) + Bytes(mine->what());
@@ -76,18 +80,16 @@ uint32_t Channel::greatest(uint32_t mine) {
   return static_cast<uint32_t>(MaximaAndBits::decode(merged).maxima[0]);
 }
 
-void Channel::check_topic(Topic mine, char theirs, int peer) const {
-  if (static_cast<char>(mine) == theirs) return;
+void Channel::check_topic(char tag, int peer) const {
+  const Topic mine = topic_, theirs = static_cast<Topic>(tag);
+  if (mine == theirs) return;
   // The rank that is closing will never issue the collective that the other is about to.
-  const auto are = [&](Topic one, Topic other) {
-    return mine == one && theirs == static_cast<char>(other);
-  };
-  if (are(Topic::kGreatest, Topic::kClose) || are(Topic::kClose, Topic::kGreatest)) {
+  if (std::set{mine, theirs} == std::set{Topic::kGreatest, Topic::kClose}) {
     const std::string closing = mine == Topic::kClose ? ranks.my_name() : ranks.name_of(peer);
     throw Fault::collective_left_unmatched(closing + ", or ended there,");
   }
-  const auto activity = [](char topic) -> std::string {
-    switch (static_cast<Topic>(topic)) {
+  const auto activity = [](Topic topic) -> std::string {
+    switch (topic) {
       case Topic::kTurn:
         return "starting a forward, a round of another wrapper or a join()";
       case Topic::kPlan:
@@ -100,8 +102,8 @@ void Channel::check_topic(Topic mine, char theirs, int peer) const {
     }
   };
   throw Fault(Fault::kLost,
-              "the ranks are out of step: this rank is " + activity(static_cast<char>(mine)) +
-                  " while " + ranks.name_of(peer) + " is " + activity(theirs) +
+              "the ranks are out of step: this rank is " + activity(mine) + " while " +
+                  ranks.name_of(peer) + " is " + activity(theirs) +
                   ". Every rank must run the same number of synchronising backwards: a rank that "
                   "skips one calls sync_gradients(), and an extra one belongs under no_sync()");
 }

@@ -54,7 +54,9 @@ class Channel {
   // One exchange runs at a time. `start` and `progress` never wait for a peer.
   void start(Topic topic, Bytes mine) {
     ++started_;
-    begin(topic, std::move(mine));
+    topic_ = topic;
+    message_ = std::move(mine);
+    begin();
   }
   virtual void progress() {}
   // Whether waiting longer would not make `finish` any quicker. It does not wait either.
@@ -77,6 +79,8 @@ class Channel {
 
   // The text of the lowest rank that has one.
   std::optional<Bytes> from_lowest_rank(const std::optional<Bytes>& mine);
+  // The name of the lowest rank on which this is true. There must be one.
+  std::string lowest_rank_where(bool is_true);
   std::optional<Fault> fault_of_lowest_rank(const std::optional<Fault>& mine);
   uint32_t greatest(uint32_t mine);
 
@@ -88,10 +92,14 @@ class Channel {
   explicit Channel(Ranks ranks) : ranks(std::move(ranks)) {}
 
   // Throws unless a peer's message belongs to the same kind of exchange as ours.
-  void check_topic(Topic mine, char theirs, int peer) const;
+  void check_topic(char tag, int peer) const;
+
+  // Of the latest exchange. The message begins as this rank's own.
+  Topic topic_ = Topic::kClose;
+  Bytes message_;
 
  private:
-  virtual void begin(Topic topic, Bytes mine) = 0;
+  virtual void begin() {}
   virtual Bytes end() = 0;
 
   std::atomic<int64_t> started_ = 0;  // Any thread may read it.

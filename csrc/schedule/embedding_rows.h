@@ -30,14 +30,13 @@ struct RowCosts {
 
 class EmbeddingRows {
  public:
-  // With none, no table is split.
-  void set_costs(std::optional<RowCosts> costs) { costs_ = costs; }
-
-  bool may_split(int parameter, const GradientSpec& spec) const;
+  bool may_split(int parameter, const GradientSpec& spec, const RowCosts& costs) const;
   // Those for which splitting has paid, as opposed to those on trial.
   // Their slots come first, since only a dense part uses them.
   const Bits& split() const { return split_; }
-  void learn(const CloseMessage& merged, const Rows& rows, const std::vector<GradientSpec>& specs);
+  // With no costs, no table is split.
+  void learn(const CloseMessage& merged, const Rows& rows, const std::vector<GradientSpec>& specs,
+             const std::optional<RowCosts>& costs);
 
  private:
   struct History {
@@ -46,10 +45,9 @@ class EmbeddingRows {
     int64_t pause = 64;
   };
 
-  bool has_paid(int table, const CloseMessage& merged, const Rows& rows,
-                const GradientSpec& spec) const;
+  bool has_paid(int table, const CloseMessage& merged, const Rows& rows, const GradientSpec& spec,
+                const RowCosts& costs) const;
 
-  std::optional<RowCosts> costs_;
   int64_t rounds_ = 0;
   Bits split_;
   std::map<int, History> histories_;

@@ -11,12 +11,12 @@ Bytes Holders::encode(const Bits& held, size_t parameters, int rank, int ranks) 
   return message;
 }
 
-Holders Holders::decode(const Bytes& merged, size_t parameters) {
+Holders Holders::decode(const Bytes& merged, size_t parameters, Bytes experts) {
   const size_t width = (parameters + 7) / 8;
   const auto set_at = [&](size_t start) {
     return Bits(std::string_view(merged).substr(std::min(start, merged.size()), width));
   };
-  Holders holders{set_at(0), {}};
+  Holders holders{set_at(0), {}, std::move(experts)};
   Bits single;
   std::vector<Bits> with_one;
   for (size_t start = width; width > 0 && start < merged.size(); start += 2 * width) {

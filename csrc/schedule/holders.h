@@ -14,7 +14,7 @@ namespace flexreduce {
 struct Holders {
   // With `ranks` 1, the message tells only which gradients exist.
   static Bytes encode(const Bits& held, size_t parameters, int rank, int ranks);
-  static Holders decode(const Bytes& merged, size_t parameters);
+  static Holders decode(const Bytes& merged, size_t parameters, Bytes experts);
 
   Bits held;                  // By any rank.
   std::map<int, int> single;  // From each parameter that has exactly one holder, to that rank.

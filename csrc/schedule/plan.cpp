@@ -27,7 +27,9 @@ bool split_off_longest_run(std::vector<Transfer>& transfers, int64_t least) {
 Plan::Plan(const Layout& layout, const Holders& holders, CallCosts costs)
     : slots_(holders.held & layout.slotted()), costs_(costs) {
   for (const Bucket& bucket : layout.buckets()) {
-    if (costs.broadcast && !holders.single.empty()) choose_roots(layout, bucket, holders);
+    // The prices of a broadcast are those of the wrapper's group, so experts are all-reduced.
+    const bool may_broadcast = costs.broadcast && bucket.partition == 0;
+    if (may_broadcast && !holders.single.empty()) choose_roots(layout, bucket, holders);
     bridge_small_gaps(layout, bucket);
   }
 }

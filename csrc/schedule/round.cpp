@@ -116,7 +116,7 @@ std::optional<double> Round::divisor_if_final(int parameter) const {
 // of the buckets and the model's collectives is the same either way, since each of those waits for
 // the plan.
 bool Round::should_launch_now() {
-  if (plan_ || !is_next_bucket_due() || pending_[next_bucket_] > 0) return true;
+  if (plan_ || !is_ready_and_due(next_bucket_)) return true;
   // After the last gradient, nothing would launch the buckets before the close.
   if (std::all_of(pending_.begin(), pending_.end(), [](int count) { return count == 0; })) {
     return wait_briefly_for_plan();
@@ -135,14 +135,13 @@ bool Round::wait_briefly_for_plan() {
 }
 
 void Round::launch_ready_buckets() {
-  while (is_next_bucket_due() && pending_[next_bucket_] == 0) launch_until(next_bucket_ + 1);
+  while (is_ready_and_due(next_bucket_)) launch_until(next_bucket_ + 1);
 }
 
 // These are the buckets that would launch now if the plan had come.
 void Round::pack_ready_buckets() {
-  int& bucket = next_bucket_to_pack_;
-  for (; is_due(bucket) && pending_[bucket] == 0; ++bucket) {
-    mover_.pack_divided(bucket, *asked_for_, divisor_);
+  while (is_ready_and_due(next_bucket_to_pack_)) {
+    mover_.pack_divided(next_bucket_to_pack_++, *asked_for_, divisor_);
   }
 }
 
@@ -216,9 +215,10 @@ void Round::launch_overdue_buckets() {
   }
 }
 
-bool Round::is_due(int bucket) const {
-  return bucket < bucket_count() && (!schedule_.policy().uses_process_group ||
-                                     schedule_.clock().position(bucket) <= time_.now());
+bool Round::is_ready_and_due(int bucket) const {
+  if (bucket >= bucket_count() || pending_[bucket] != 0) return false;
+  return !schedule_.policy().uses_process_group ||
+         schedule_.clock().position(bucket) <= time_.now();
 }
 
 void Round::launch_until(int end) {

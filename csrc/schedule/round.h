@@ -111,8 +111,7 @@ class Round {
   // Takes the table's transition, and returns the state before it.
   RoundState handle(RoundEvent event);
   int bucket_count() const { return static_cast<int>(schedule_.layout().buckets().size()); }
-  bool is_due(int bucket) const;
-  bool is_next_bucket_due() const { return is_due(next_bucket_); }
+  bool is_ready_and_due(int bucket) const;
   void pack_ready_buckets();
   bool should_launch_now();
   void launch_ready_buckets();
@@ -126,7 +125,6 @@ class Round {
   const Plan& agreed_plan();
 
   CloseMessage begin_close_message(uint16_t flags, bool has_failed) const;
-  void fill_sets_of_experts(CloseMessage& message) const;
   Bytes encode(const CloseMessage& message) const;
   void check_collectives_match(const CloseMessage& mine, const CloseMessage& merged) const;
   std::vector<int> last_arrivals() const;
@@ -149,8 +147,8 @@ class Round {
   HoldReason hold_reason_ = HoldReason::kNone;
   std::vector<int> pending_;  // By bucket, the gradients that it is waiting for.
   std::vector<int> awaited_;  // The same by parameter.
-  std::optional<Bits>
-      asked_for_;  // What this rank has asked the plan to hold, if it asked at once.
+  // What this rank has asked the plan to hold, if it asked at once.
+  std::optional<Bits> asked_for_;
 
   int filled_buckets_ = 0;  // Those whose last expected gradient has come.
   int next_bucket_ = 0;

@@ -36,7 +36,8 @@ Outcome Round::close(uint16_t flags, const std::optional<Fault>& failure) {
 
   std::optional<Fault> error = failure;
   const std::optional<std::string> refusal = mover_.fill_close_message(mine);
-  fill_sets_of_experts(mine);
+  mine.experts_sent = schedule_.experts().encode(mine.sent);
+  mine.experts_leftover = schedule_.experts().encode(mine.leftover);
   if (schedule_.wants_holders_at_close()) {
     mine.holders = schedule_.encode_holders(mine.sent | mine.leftover, channel_->ranks);
   }
@@ -70,11 +71,6 @@ Outcome Round::close(uint16_t flags, const std::optional<Fault>& failure) {
 
 Bytes Round::encode(const CloseMessage& message) const {
   return message.encode(schedule_.specs().size(), channel_->ranks.rank);
-}
-
-void Round::fill_sets_of_experts(CloseMessage& message) const {
-  message.experts_sent = schedule_.experts().encode(message.sent);
-  message.experts_leftover = schedule_.experts().encode(message.leftover);
 }
 
 CloseMessage Round::begin_close_message(uint16_t flags, bool has_failed) const {
@@ -112,9 +108,7 @@ void Round::check_collectives_match(const CloseMessage& mine, const CloseMessage
            (has_failed && merged.checksums.of_counts != 0);
   };
   if (!has_left_one_unmatched(merged)) return;
-  std::optional<Bytes> name;
-  if (has_left_one_unmatched(mine)) name = channel_->ranks.my_name();
-  throw Fault::collective_left_unmatched(*channel_->from_lowest_rank(name));
+  throw Fault::collective_left_unmatched(channel_->lowest_rank_where(has_left_one_unmatched(mine)));
 }
 
 std::vector<int> Round::last_arrivals() const {
@@ -134,13 +128,9 @@ std::vector<int> Round::last_arrivals() const {
 void Round::raise_any_error(const CloseMessage& merged, const std::optional<Fault>& error) {
   if (merged.has(CloseMessage::kError)) throw *channel_->fault_of_lowest_rank(error);
   if (!merged.has(CloseMessage::kBackward)) return;
-  const auto lowest_rank_with = [this](RoundKind kind) {
-    return *channel_->from_lowest_rank(kind_ == kind ? std::optional(channel_->ranks.my_name())
-                                                     : std::nullopt);
-  };
   if (merged.has(CloseMessage::kRepeat)) {
     throw Fault(Fault::kRefused,
-                lowest_rank_with(RoundKind::kRepeat) +
+                channel_->lowest_rank_where(kind_ == RoundKind::kRepeat) +
                     " ran a second backward through one forward, while other ranks had gone on to "
                     "a new forward. A repeated backward synchronises too, so put one that only "
                     "some ranks run under no_sync(), then call sync_gradients() on all. A backward "
@@ -148,7 +138,7 @@ void Round::raise_any_error(const CloseMessage& merged, const std::optional<Faul
   }
   if (merged.has(CloseMessage::kAuxiliary)) {
     throw Fault(Fault::kRefused,
-                lowest_rank_with(RoundKind::kAuxiliary) +
+                channel_->lowest_rank_where(kind_ == RoundKind::kAuxiliary) +
                     " ran a backward outside the wrapper that reached only parameters which the "
                     "step had not used, while other ranks had gone on to a new forward. Such a "
                     "backward synchronises, so run it on every rank, or call sync_gradients() in "

@@ -27,13 +27,11 @@ Schedule::Schedule(std::vector<GradientSpec> specs, const Bits& slotted, Policy 
       agreed_order_(specs_.size()) {
   std::iota(agreed_order_.rbegin(), agreed_order_.rend(), 0);
   arrival_order_.reset(agreed_order_);
-  embedding_rows_.set_costs(policy_.row_costs);
   adopt(lay_out(agreed_order_, slotted));
 }
 
 void Schedule::set_policy(Policy policy) {
   policy_ = std::move(policy);
-  embedding_rows_.set_costs(policy_.row_costs);
   adopt(lay_out(agreed_order_, layout_.slotted()));
 }
 
@@ -82,20 +80,11 @@ Bytes Schedule::encode_request(const Bits& wanted, Batching batching, const Rank
 
 Plan Schedule::plan_for_requests(const Bytes& merged) const {
   const size_t length = experts_.encoded_size();
-  const Holders holders = decode_holders(merged.substr(1 + length), merged.substr(1, length));
+  const Holders holders =
+      Holders::decode(merged.substr(1 + length), specs_.size(), merged.substr(1, length));
   if (static_cast<Batching>(merged[0]) == Batching::kTogether) return plan_for(holders);
   const Bits held = experts_.in_own_groups(holders.held, holders.experts);
   return Plan(held & layout_.slotted(), Batching::kEachAlone);
-}
-
-// The prices of a broadcast are those of the wrapper's group, so an expert is always all-reduced.
-Holders Schedule::decode_holders(const Bytes& holders, Bytes experts) const {
-  Holders decoded = Holders::decode(holders, specs_.size());
-  for (auto single = decoded.single.begin(); single != decoded.single.end();) {
-    single = experts_.find(single->first) ? decoded.single.erase(single) : std::next(single);
-  }
-  decoded.experts = std::move(experts);
-  return decoded;
 }
 
 Bytes Schedule::encode_holders(const Bits& held, const Ranks& ranks) const {
@@ -129,7 +118,7 @@ void Schedule::drop_slots(const Bits& removed, Channel& channel) {
 void Schedule::learn_holders(const CloseMessage& merged) {
   Bytes experts = merged.experts_sent;
   merge(Topic::kDetail, experts, merged.experts_leftover);
-  Holders holders = decode_holders(merged.holders, std::move(experts));
+  Holders holders = Holders::decode(merged.holders, specs_.size(), std::move(experts));
   holders.held = merged.sent | merged.leftover;
   const bool has_same_plan = holders.held == last_holders_.held &&
                              holders.experts == last_holders_.experts &&
@@ -149,7 +138,7 @@ void Schedule::learn_holders(const CloseMessage& merged) {
 // A split table's slot moves to the front, and that of one that no longer is goes back to the end.
 void Schedule::learn_tables(const CloseMessage& merged, const Rows& rows) {
   const Bits before = embedding_rows_.split();
-  embedding_rows_.learn(merged, rows, specs_);
+  embedding_rows_.learn(merged, rows, specs_, policy_.row_costs);
   if (embedding_rows_.split() == before) return;
   const Bits first = embedding_rows_.split() - before, last = before - embedding_rows_.split();
   std::stable_sort(agreed_order_.begin(), agreed_order_.end(),
@@ -174,14 +163,12 @@ void Schedule::learn(const CloseMessage& merged, const Rows& rows, bool proposed
       adopt(std::move(grown));
     }
   } else if (merged.has(CloseMessage::kReorder) || without_slot.any()) {
-    if (merged.has(
-            CloseMessage::kReorder)) {  // Backing off bounds the cost where no order is right.
+    std::optional<Bytes> proposal = to_bytes(arrival_order_.parameters());
+    if (merged.has(CloseMessage::kReorder)) {
+      if (!proposed_order) proposal.reset();
+      // Backing off bounds the cost where no order is right.
       next_reorder_round_ = completed_rounds_ + reorder_pause_;
       reorder_pause_ *= 4;
-    }
-    std::optional<Bytes> proposal;
-    if (proposed_order || !merged.has(CloseMessage::kReorder)) {
-      proposal = to_bytes(arrival_order_.parameters());
     }
     agreed_order_ = from_bytes<int>(*channel.from_lowest_rank(proposal));
     arrival_order_.reset(agreed_order_);

@@ -55,7 +55,8 @@ class Schedule {
   const CollectiveClock& clock() const { return clock_; }
   const EmbeddingRows& embedding_rows() const { return embedding_rows_; }
   bool may_split(int table) const {
-    return layout_.slotted()[table] && embedding_rows_.may_split(table, specs_[table]);
+    return layout_.slotted()[table] && policy_.row_costs &&
+           embedding_rows_.may_split(table, specs_[table], *policy_.row_costs);
   }
   // Whether the user has promised equal graphs on all ranks, and no round has shown otherwise.
   bool has_static_graph() const { return graphs_ == Graphs::kPromised; }
@@ -79,7 +80,6 @@ class Schedule {
 
   // The plan, if it is known without asking the other ranks.
   std::optional<Plan> standing_plan() const;
-  Plan plan_for(const Holders& holders) const;
   // This rank's message for `Holders::decode`.
   Bytes encode_holders(const Bits& held, const Ranks& ranks) const;
   // What a rank asks the plan to hold, and the plan that follows from the merged requests.
@@ -102,7 +102,7 @@ class Schedule {
   enum class Graphs { kAny, kPromised, kHaveDiffered };
 
   Layout lay_out(const std::vector<int>& order, const Bits& slotted) const;
-  Holders decode_holders(const Bytes& holders, Bytes experts) const;
+  Plan plan_for(const Holders& holders) const;
   void learn_holders(const CloseMessage& merged);
   void learn_tables(const CloseMessage& merged, const Rows& rows);
   bool is_layout_final() const;

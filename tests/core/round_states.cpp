@@ -17,10 +17,7 @@ class LoneChannel final : public Channel {
   bool is_apart_from_group() const override { return true; }
 
  private:
-  void begin(Topic, Bytes mine) override { mine_ = std::move(mine); }
-  Bytes end() override { return mine_; }
-
-  Bytes mine_;
+  Bytes end() override { return message_; }
 };
 
 // Notes "p" for a pack, "l" for a launch and "!" for publishing, with the bucket's index.
