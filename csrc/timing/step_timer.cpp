@@ -3,6 +3,7 @@
 #include <c10/core/impl/VirtualGuardImpl.h>
 
 #include <algorithm>
+#include <atomic>
 #include <mutex>
 #include <set>
 #include <utility>
@@ -19,63 +20,48 @@ constexpr size_t kMostUnreadMarks = 16384;
 // torch 2.16 calls this value TIMING, and deprecates its older name, BACKEND_DEFAULT.
 constexpr auto kEnableTiming = static_cast<c10::EventFlag>(1);
 
-struct TimerList {
-  // It is never destroyed, since autograd's threads may outlive the statics.
-  static TimerList& get() {
-    static auto* const list = new TimerList;
-    return *list;
-  }
-
-  std::mutex mutex;  // It guards the timers too. No other lock is taken while it is held.
-  std::set<StepTimer*> timers;
-  int blocked_scopes = 0;
-  int64_t steps_ended = 0;
-};
-
+// These two are never destroyed, since autograd's threads may outlive the statics. The mutex guards
+// the timers too, and no other lock is taken while it is held.
+auto& timers_mutex = *new std::mutex;
+auto& all_timers = *new std::set<StepTimer*>;
+std::atomic<int> blocked_scopes = 0;
+std::atomic<int64_t> steps_of_all_timers = 0;
 thread_local bool trains_on_this_thread = false;
 
 }  // namespace
 
 StepTimer::StepTimer(c10::Device device) : device_(device) {
   trains_on_this_thread = true;
-  const std::lock_guard lock(TimerList::get().mutex);
-  TimerList::get().timers.insert(this);
+  const std::lock_guard lock(timers_mutex);
+  all_timers.insert(this);
 }
 
 StepTimer::~StepTimer() {
-  const std::lock_guard lock(TimerList::get().mutex);
-  TimerList::get().timers.erase(this);
+  const std::lock_guard lock(timers_mutex);
+  all_timers.erase(this);
 }
 
 void StepTimer::begin_blocked() {
-  TimerList& list = TimerList::get();
-  const std::lock_guard lock(list.mutex);
-  if (++list.blocked_scopes > 1) return;
-  for (StepTimer* timer : list.timers) timer->mark();
+  const std::lock_guard lock(timers_mutex);
+  if (++blocked_scopes > 1) return;
+  for (StepTimer* timer : all_timers) timer->mark();
 }
 
 void StepTimer::end_blocked() {
-  TimerList& list = TimerList::get();
-  const std::lock_guard lock(list.mutex);
-  if (--list.blocked_scopes > 0) return;
-  for (StepTimer* timer : list.timers) timer->mark();
+  const std::lock_guard lock(timers_mutex);
+  if (--blocked_scopes > 0) return;
+  for (StepTimer* timer : all_timers) timer->mark();
 }
 
-bool StepTimer::is_blocked() {
-  const std::lock_guard lock(TimerList::get().mutex);
-  return TimerList::get().blocked_scopes > 0;
-}
+bool StepTimer::is_blocked() { return blocked_scopes > 0; }
 
-int64_t StepTimer::steps_ended() {
-  const std::lock_guard lock(TimerList::get().mutex);
-  return TimerList::get().steps_ended;
-}
+int64_t StepTimer::steps_ended() { return steps_of_all_timers; }
 
 bool StepTimer::is_training_thread() { return trains_on_this_thread; }
 
 void StepTimer::begin_forward(bool is_capturing) {
   trains_on_this_thread = true;
-  const std::lock_guard lock(TimerList::get().mutex);
+  const std::lock_guard lock(timers_mutex);
   phase_ = StepPhase::kForward;
   if (is_capturing) {
     stream_.reset();
@@ -87,12 +73,12 @@ void StepTimer::begin_forward(bool is_capturing) {
 }
 
 void StepTimer::enter(StepPhase phase) {
-  const std::lock_guard lock(TimerList::get().mutex);
+  const std::lock_guard lock(timers_mutex);
   if (std::exchange(phase_, phase) != phase) mark();
 }
 
 void StepTimer::abandon_step() {
-  const std::lock_guard lock(TimerList::get().mutex);
+  const std::lock_guard lock(timers_mutex);
   stop_timing_step();
 }
 
@@ -103,8 +89,8 @@ void StepTimer::stop_timing_step() {
 }
 
 void StepTimer::end_step(int64_t round, int64_t bytes_sent, int64_t bytes_skipped) {
-  const std::lock_guard lock(TimerList::get().mutex);
-  ++TimerList::get().steps_ended;
+  const std::lock_guard lock(timers_mutex);
+  ++steps_of_all_timers;
   phase_ = StepPhase::kBeforeForward;
   mark(TimedStep{round, bytes_sent, bytes_skipped, {}, {}});
   const bool is_sampled = round <= static_cast<int64_t>(kStepsKept) || round % kSamplingPeriod == 0;
@@ -113,7 +99,7 @@ void StepTimer::end_step(int64_t round, int64_t bytes_sent, int64_t bytes_skippe
 }
 
 std::vector<TimedStep> StepTimer::recent_steps() {
-  const std::lock_guard lock(TimerList::get().mutex);
+  const std::lock_guard lock(timers_mutex);
   read_marks();
   return {steps_.begin(), steps_.end()};
 }
@@ -121,7 +107,7 @@ std::vector<TimedStep> StepTimer::recent_steps() {
 void StepTimer::mark(std::optional<TimedStep> ended_step) noexcept {
   if (!is_step_timed_) return;
   if (marks_.size() > kMostUnreadMarks) return drop_unfinished_steps();
-  const Activity next{phase_, TimerList::get().blocked_scopes > 0};
+  const Activity next{phase_, blocked_scopes > 0};
   Mark& added = marks_.emplace_back(Mark{Clock::now(), std::nullopt, next, ended_step});
   if (device_.is_cpu()) return read_marks();
   try {

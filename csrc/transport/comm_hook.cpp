@@ -8,16 +8,12 @@ namespace {
 class CommHookTransport final : public Transport {
  public:
   CommHookTransport(std::unique_ptr<c10d::CommHookInterface> hook, CommHookUse use, Group& group)
-      : hook_(std::move(hook)), use_(use), group_(group) {}
+      : hook_(std::move(hook)), use_(use), group_(group) {
+    abilities_.allows_repair = false;  // A hook may keep state or step the optimizer.
+    abilities_.averages_beyond_group = use.averages_beyond_group;
+  }
 
   const char* name() const override { return "comm_hook"; }
-
-  Abilities abilities() const override {
-    Abilities abilities;
-    abilities.allows_repair = false;  // A hook may keep state or step the optimizer.
-    abilities.averages_beyond_group = use_.averages_beyond_group;
-    return abilities;
-  }
 
   // A hook expects DDP's buckets: gradients back to back, in the sizes that were asked for.
   Policy policy(const Setting& setting) const override {
@@ -57,15 +53,10 @@ class CommHookTransport final : public Transport {
   }
 
  private:
-  struct Call {
-    FuturePtr future;
-    at::Tensor flat;
-  };
-
   const std::unique_ptr<c10d::CommHookInterface> hook_;
   const CommHookUse use_;
   Group& group_;
-  std::vector<Call> calls_;
+  std::vector<std::pair<FuturePtr, at::Tensor>> calls_;  // Each with its bucket.
 };
 
 }  // namespace

@@ -45,15 +45,11 @@ class GatheredRuns {
 
 class ProcessGroupTransport final : public Transport {
  public:
-  explicit ProcessGroupTransport(Group& group) : group_(group) {}
+  explicit ProcessGroupTransport(Group& group) : group_(group) {
+    abilities_.takes_packed_slots = true;
+  }
 
   const char* name() const override { return "process_group"; }
-
-  Abilities abilities() const override {
-    Abilities abilities;
-    abilities.takes_packed_slots = true;
-    return abilities;
-  }
   Policy policy(const Setting& setting) const override { return policy_for_group(setting, group_); }
 
   void start(OutgoingBucket bucket) override {

@@ -11,16 +11,12 @@ namespace {
 class SharedMemoryTransport final : public Transport {
  public:
   SharedMemoryTransport(int descriptor, Group& group, WaitMonitor& monitor)
-      : sum_(descriptor, group.rank(), group.size(), monitor), group_(group) {}
+      : sum_(descriptor, group.rank(), group.size(), monitor), group_(group) {
+    abilities_.allows_freeing_buckets = false;  // Every rank would fault the pages in on each step.
+    abilities_.needs_cpu_tensors = true;
+  }
 
   const char* name() const override { return "shared_memory"; }
-
-  Abilities abilities() const override {
-    Abilities abilities;
-    abilities.allows_freeing_buckets = false;  // Every rank would fault the pages in on each step.
-    abilities.needs_cpu_tensors = true;
-    return abilities;
-  }
 
   Policy policy(const Setting& setting) const override {
     Policy policy;

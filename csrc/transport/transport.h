@@ -85,7 +85,7 @@ class Transport {
 
   // As `Stats.transport` shows it.
   virtual const char* name() const = 0;
-  virtual Abilities abilities() const { return {}; }
+  const Abilities& abilities() const { return abilities_; }
   // How buckets are to be laid out and planned.
   virtual Policy policy(const Setting& setting) const = 0;
   // A bucket's memory, zeroed, because the padding between slots travels and must hold no NaN.
@@ -100,6 +100,9 @@ class Transport {
 
   // True on every rank or on none. The reducer then changes to the process group.
   virtual bool has_run_out_of_memory() const { return false; }
+
+ protected:
+  Abilities abilities_;  // The constructor sets those that differ.
 };
 
 // A transport that needs nothing but the group registers itself, by defining one of these.

@@ -19,6 +19,12 @@ struct PortableLanes {
   typedef float Floats __attribute__((vector_size(16)));
   typedef double Doubles __attribute__((vector_size(16)));
 
+  // Compiles a loop, and everything that it calls, for this instruction set.
+  template <class Loop>
+  __attribute__((flatten)) static void run(Loop loop) {
+    loop();
+  }
+
   template <class T, class Vector>
   static void load(const T* source, Vector& vector) {
     if constexpr (std::is_floating_point_v<T>) {
@@ -43,6 +49,11 @@ struct Avx2Lanes {
   typedef float Floats __attribute__((vector_size(32)));
   typedef double Doubles __attribute__((vector_size(32)));
   typedef uint32_t Words __attribute__((vector_size(32)));
+
+  template <class Loop>
+  FLEXREDUCE_AVX2 __attribute__((flatten)) static void run(Loop loop) {
+    loop();
+  }
 
   FLEXREDUCE_AVX2 static void load(const double* source, Doubles& vector) {
     vector = _mm256_loadu_pd(source);

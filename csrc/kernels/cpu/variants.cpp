@@ -67,24 +67,7 @@ void sum_run(int64_t count, c10::ArrayRef<Term> terms, c10::ArrayRef<void*> targ
   }
 }
 
-// `run` compiles a loop, and everything that it calls, for one instruction set.
-struct PortableKernels : PortableLanes {
-  template <class Loop>
-  __attribute__((flatten)) static void run(Loop loop) {
-    loop();
-  }
-};
-
-#ifdef FLEXREDUCE_AVX2
-struct Avx2Kernels : Avx2Lanes {
-  template <class Loop>
-  FLEXREDUCE_AVX2 __attribute__((flatten)) static void run(Loop loop) {
-    loop();
-  }
-};
-#endif
-
-template <class Kernels>
+template <class Lanes>
 void pack_with(c10::ScalarType from, c10::ScalarType to, double scale, c10::ArrayRef<Span> spans) {
   visit_element_types(from, to, [&](auto source_type, auto target_type) {
     using From = decltype(source_type);
@@ -94,9 +77,9 @@ void pack_with(c10::ScalarType from, c10::ScalarType to, double scale, c10::Arra
       if (span.source == nullptr) {
         std::memset(span.target, 0, span.count * sizeof(To));
       } else if (from != to || scale != 1) {
-        Kernels::run([span, scale] {
-          scale_run<Kernels>(static_cast<const From*>(span.source), static_cast<To*>(span.target),
-                             span.count, static_cast<Math<From, To>>(scale));
+        Lanes::run([span, scale] {
+          scale_run<Lanes>(static_cast<const From*>(span.source), static_cast<To*>(span.target),
+                           span.count, static_cast<Math<From, To>>(scale));
         });
       } else if (span.source != span.target) {
         std::memcpy(span.target, span.source, span.count * sizeof(To));
@@ -105,7 +88,7 @@ void pack_with(c10::ScalarType from, c10::ScalarType to, double scale, c10::Arra
   });
 }
 
-template <class Kernels>
+template <class Lanes>
 void sum_with(c10::ScalarType dtype, int64_t count, c10::ArrayRef<Term> terms,
               c10::ArrayRef<void*> targets) {
   visit_element_type(dtype, [&](auto type) {
@@ -114,7 +97,7 @@ void sum_with(c10::ScalarType dtype, int64_t count, c10::ArrayRef<Term> terms,
     if (terms.empty()) {
       for (void* target : targets) std::memset(target, 0, count * sizeof(T));
     } else {
-      Kernels::run([=] { sum_run<Kernels, T>(count, terms, targets); });
+      Lanes::run([=] { sum_run<Lanes, T>(count, terms, targets); });
     }
   });
 }
@@ -124,10 +107,10 @@ std::vector<CpuVariant> detect_cpu_variants() {
 #ifdef FLEXREDUCE_AVX2
   // Every processor with AVX2 has F16C, which older versions of clang cannot ask about.
   if (__builtin_cpu_supports("avx2")) {
-    variants.push_back({"avx2", pack_with<Avx2Kernels>, sum_with<Avx2Kernels>});
+    variants.push_back({"avx2", pack_with<Avx2Lanes>, sum_with<Avx2Lanes>});
   }
 #endif
-  variants.push_back({"portable", pack_with<PortableKernels>, sum_with<PortableKernels>});
+  variants.push_back({"portable", pack_with<PortableLanes>, sum_with<PortableLanes>});
   return variants;
 }
 
