@@ -13,19 +13,13 @@ from flexreduce.stats import Stats
 _WORTH_CHANGING = 0.1  # As a share of a step.
 _MUCH_BEFORE_FORWARD = 1 / 3
 
-_FOR_SLOWEST_RANK = dict(
-    zip(
-        PHASES,
-        [
-            "speed up what rank {} does between steps: its data loading, its optimizer step, and "
-            "any logging or saving that it does alone",
-            "find out why the forward of rank {} is slow: it may get longer inputs or more layers, "
-            "or its device may be throttled or shared",
-            "find out why the backward of rank {} is slow: it may get longer inputs, more layers "
-            "or more hooks, or its device may be throttled or shared",
-        ],
-        strict=True,
-    )
+_FOR_SLOWEST_RANK = (  # By phase.
+    "speed up what rank {} does between steps: its data loading, its optimizer step, and any "
+    "logging or saving that it does alone",
+    "find out why the forward of rank {} is slow: it may get longer inputs or more layers, or its "
+    "device may be throttled or shared",
+    "find out why the backward of rank {} is slow: it may get longer inputs, more layers or more "
+    "hooks, or its device may be throttled or shared",
 )
 _FOR_UNEVEN_WORK = (
     "even out the work of a step, since no one rank causes the waiting: give the ranks batches of "
@@ -81,8 +75,8 @@ def choose_advice(
         return "Call diagnose() again after a few more training steps."
     gains = {_FOR_UNEVEN_WORK: diagnosis.waiting_seconds}
     if diagnosis.slowest_phase is not None:
-        change = _FOR_SLOWEST_RANK[diagnosis.slowest_phase].format(diagnosis.slowest_rank)
-        gains = {change: diagnosis.slowest_extra_seconds}
+        change = _FOR_SLOWEST_RANK[PHASES.index(diagnosis.slowest_phase)]
+        gains = {change.format(diagnosis.slowest_rank): diagnosis.slowest_extra_seconds}
     if len(diagnosis.ranks) > 1:
         phase = communication_by_phase.index(max(communication_by_phase))
         # One rank's last round may have been unlike the rest, as after `sync_gradients()`.

@@ -177,19 +177,15 @@ class RollCall:
         self._poll_seconds = min(self._stall_seconds, timeout) / POLLS_PER_STALL
         if seconds >= POLLS_TO_ANSWER * self._poll_seconds:
             self._keep_polling()
+        waited = f"rank {self._ranks[self._group.rank()]} has waited {seconds:.0f} s"
         if seconds >= timeout:
-            absent = self.describe_absent_ranks(round_)
-            return f"{self._describe()}, the process group's timeout: {absent}"
+            return f"{waited}, the process group's timeout: {self.describe_absent_ranks(round_)}"
         # The training thread and the abort watch may both see one stall.
         is_logged = time.monotonic() - self._connection.stall_logged_at < self._stall_seconds
         if before < self._stall_seconds <= seconds and not is_logged:
             self._connection.stall_logged_at = time.monotonic()
-            _LOG.warning("flexreduce: %s: %s", self._describe(), self.describe_absent_ranks(round_))
+            _LOG.warning("flexreduce: %s: %s", waited, self.describe_absent_ranks(round_))
         return None
-
-    def _describe(self) -> str:
-        me = self._ranks[self._group.rank()]
-        return f"rank {me} has waited {self._seconds:.0f} s"
 
     def _keep_polling(self) -> None:
         if not groups.is_registered(self._group):

@@ -38,18 +38,15 @@ def warn_unavailable(reason: str) -> None:
     )
 
 
-def _create(ranks: int, bucket_bytes: int) -> int:
+def _create(ranks: int, bucket_bytes: int, stack: ExitStack) -> int:
     space = os.statvfs(FOLDER)
     free, needed = space.f_bavail * space.f_frsize, ranks * (bucket_bytes + _MIB)
     if space.f_blocks and free < needed:
         raise OSError(f"{FOLDER} has {free // _MIB} MB free and {needed // _MIB} MB are needed")
     descriptor = os.open(FOLDER, os.O_TMPFILE | os.O_EXCL | os.O_RDWR, 0o600)
-    try:
-        # Only touched pages take memory. The rest is room for relayouts and for a growing model.
-        os.ftruncate(descriptor, ranks * (8 * (bucket_bytes // _MIB) + 4096) * _MIB)
-    except OSError:
-        os.close(descriptor)
-        raise
+    stack.callback(os.close, descriptor)
+    # Only touched pages take memory. The rest is room for relayouts and for a growing model.
+    os.ftruncate(descriptor, ranks * (8 * (bucket_bytes // _MIB) + 4096) * _MIB)
     return descriptor
 
 
@@ -83,7 +80,7 @@ def share(core: "Wrapper", peers: Peers, bucket_bytes: int) -> None:
         link.settimeout(_PATIENCE_SECONDS)
         try:
             if peers.rank == 0:
-                stack.callback(os.close, descriptor := _create(peers.size, bucket_bytes))
+                descriptor = _create(peers.size, bucket_bytes, stack)
                 link.bind(f"\0flexreduce-{os.urandom(16).hex()}")
                 link.listen(peers.size)
                 name = link.getsockname()[1:].decode()
