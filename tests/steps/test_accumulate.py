@@ -201,6 +201,29 @@ def test_grad_scaler(build):
     run_ranks(body)
 
 
+@both_kinds
+def test_only_a_rank_that_ran_no_backward_may_step_without_scaling(build):
+    def body(rank, world):
+        model, raw, _ = build()
+        optimizer = torch.optim.SGD(raw.parameters(), lr=0)
+        # The second rank has no micro-batch, skips all, runs only the first, or only the last.
+        for runs in ([], [True], [False, False], [True, False], [], [False, True]):
+            runs = runs if rank else [True]
+            raw.zero_grad()
+            for does_run in accumulate(model, runs):
+                if does_run:
+                    loss_of(model, batches(rank, 1)[0]).backward()
+            scaler = torch.amp.GradScaler("cpu")
+            if any(runs):
+                with pytest.raises(AssertionError, match=r"did not use scaler\.scale"):
+                    scaler.step(optimizer)
+            else:
+                scaler.update(new_scale=4.0)
+                assert scaler.get_scale() == 4
+
+    run_ranks(body)
+
+
 @pytest.mark.slow
 @oracle.in_ranks(4)
 def test_on_a_mesh_tensor_parallel_ranks_count_once(rank, world):

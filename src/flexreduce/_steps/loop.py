@@ -15,7 +15,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from flexreduce._steps.early_exit import is_left_normally
 from flexreduce._steps.parts import Part, parts_of
-from flexreduce._torch.grad_scalers import let_grad_scalers_step_first
+from flexreduce._torch import grad_scalers
 from flexreduce.errors import PeerBackwardError, RankLostError, SyncError
 
 Batch = TypeVar("Batch")
@@ -81,7 +81,6 @@ class Accumulation(Generic[Batch]):
         if complaint:
             raise own_error or SyncError(complaint)
         self.total_weight = self._totals[0]
-        let_grad_scalers_step_first(models[0])
 
     def __len__(self) -> int:
         return len(self._batches)
@@ -134,6 +133,10 @@ class Accumulation(Generic[Batch]):
             _warn(f"the gradients have been cleared, because {error}")
 
     def _finish(self, failure: str) -> None:
+        grad_scalers.require_scale_before_step()
+        has_run_backward = any(part.has_run_backward for part in self._parts)
+        if not has_run_backward and (parameter := next(self._parameters(), None)) is not None:
+            grad_scalers.allow_step_without_scale(parameter.device)
         errors: list[SyncError] = []
 
         def attempt(step: Callable[..., None], *arguments: Any) -> None:

@@ -27,6 +27,10 @@ class Part(Protocol):
 
     def before_last_micro_batch(self) -> None: ...
 
+    @property
+    def has_run_backward(self) -> bool:
+        """Whether this rank has run one through it in the loop."""
+
     def finish(self, failure: str) -> None:
         """Completes the gradients. `failure` is empty unless this rank has failed."""
 
@@ -58,6 +62,10 @@ class _PlainPart:
         self._total, self.has_undivided_gradients = total_weight, False
         self._scale(total_weight or 1)
         yield
+
+    @property
+    def has_run_backward(self) -> bool:
+        return any(each.grad is not None for each in self._model.parameters())
 
     def finish(self, failure: str) -> None:
         gradients = (each.grad for each in self._model.parameters() if each.grad is not None)

@@ -15,7 +15,6 @@ class ReplicatedPart:
     def __init__(self, wrapper: FlexDDP) -> None:
         self._wrapper = wrapper
         self._reducer, self._core = wrapper.reducer, wrapper.reducer.core
-        self._total_weight, self._rounds_before = 0.0, 0
 
     def open(self, line: str) -> Sequence[str]:
         reducer = self._reducer
@@ -52,6 +51,10 @@ class ReplicatedPart:
     def before_last_micro_batch(self) -> None:
         if self._total_weight:
             self._core.allow_round()
+
+    @property
+    def has_run_backward(self) -> bool:
+        return self.has_undivided_gradients or self._core.rounds_opened > self._rounds_before
 
     def finish(self, failure: str) -> None:
         if self._total_weight and self._core.rounds_opened == self._rounds_before:

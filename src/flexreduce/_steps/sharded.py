@@ -18,7 +18,6 @@ class ShardedPart:
         self._data_parallel_size = max((unit.data_parallel_size for unit in self._units), default=1)
         self.ranks_for_each_batch = len(self._models.channel.ranks) // self._data_parallel_size
         self.has_undivided_gradients = False
-        self._total_weight, self._reduces_before = 0.0, 0
         # A unit that a forward leaves gathered has room to stay so until the next micro-batch.
         self._staying_gathered = ExitStack()
 
@@ -37,6 +36,7 @@ class ShardedPart:
     def dividing_by(self, total_weight: float) -> Iterator[None]:
         self._total_weight = total_weight
         self._reduces_before = self._models.negotiator.runner.reduces_run
+        self._models.has_run_backward = False
         with ExitStack() as stack:
             for unit in self._units:
                 stack.enter_context(unit.dividing_by(total_weight or 1, self._data_parallel_size))
@@ -51,6 +51,10 @@ class ShardedPart:
 
     def before_last_micro_batch(self) -> None:
         self._staying_gathered.close()
+
+    @property
+    def has_run_backward(self) -> bool:
+        return self._models.has_run_backward
 
     def finish(self, failure: str) -> None:
         """Stands in for the peers' remaining backwards, until they too have run out."""

@@ -1,27 +1,31 @@
 """Lets a rank call `GradScaler.step` although it has never had a loss to scale."""
 
+import functools
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import torch
-from torch import nn
 
 from flexreduce._torch.patches import Patch
 
-_DEVICE_OF_TYPE: dict[str, torch.device] = {}
+_PATCH = ExitStack()
 
 
-def let_grad_scalers_step_first(model: nn.Module) -> None:
-    """Nothing leads from a model to its scaler, so this applies to all, and to later ones too."""
-    if (parameter := next(model.parameters(), None)) is None:
-        return
-    if not _DEVICE_OF_TYPE:
-        Patch.GRAD_SCALER_CHECK.apply(_start_and_check)
-    _DEVICE_OF_TYPE[parameter.device.type] = parameter.device
+def allow_step_without_scale(device: torch.device) -> None:
+    """Nothing leads from a model to its scaler, so this applies to all. `device` is the model's."""
+    _PATCH.callback(Patch.GRAD_SCALER_CHECK.apply(functools.partial(_start_and_check, device)))
 
 
-def _start_and_check(check: Callable[..., Any], scaler: Any, *args: Any, **kwargs: Any) -> Any:
+def require_scale_before_step() -> None:
+    """Brings back torch's error for a script that has forgotten to scale its loss."""
+    _PATCH.close()
+
+
+def _start_and_check(
+    device: torch.device, check: Callable[..., Any], scaler: Any, *args: Any, **kwargs: Any
+) -> Any:
     if scaler._scale is None:
-        device = _DEVICE_OF_TYPE.get(scaler._device, scaler._device)
-        scaler.scale(torch.zeros((), device=device))  # Its first call makes its state.
+        own_device = device if device.type == scaler._device else scaler._device
+        scaler.scale(torch.zeros((), device=own_device))  # Its first call makes its state.
     return check(scaler, *args, **kwargs)

@@ -138,6 +138,7 @@ class ShardedBackward:
         model, phase = module.model, module.models.negotiator.phase
         own_pass = self._passes.setdefault(module.models, BackwardPass(module.models))
         own_pass.reached[model.key] = model
+        module.models.has_run_backward |= bool(self._trains)
         if phase is Phase.BACKWARD or (phase is Phase.FORWARD and not self._trains):
             return  # In the second case the model calls `autograd.grad` in its forward.
         has_sync_on = self._trains and any(unit.reduce_grads for unit in module.units_below)

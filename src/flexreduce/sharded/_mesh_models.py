@@ -32,6 +32,7 @@ class MeshModels:
         self.timer = load().StepTimer(channel.comm_device)
         self.by_key: weakref.WeakValueDictionary[str, Model] = weakref.WeakValueDictionary()
         self.training_thread = threading.get_ident()  # The one that last ran a forward.
+        self.has_run_backward = False  # On this rank, since a loop of `accumulate` last began.
         self._make_model = make_model
         self._exist_on_any_rank = False
         self._members: weakref.WeakKeyDictionary[dist.ProcessGroup, frozenset[int]]
