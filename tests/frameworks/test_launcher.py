@@ -66,6 +66,11 @@ def test_a_scripts_exit_status_is_kept_and_a_missing_one_is_named(tmp_path):
     assert "no such script: absent.py" in run(*command, "absent.py", succeeds=False)
 
 
+def test_a_script_may_import_patch_before_torch(tmp_path):
+    (script := tmp_path / "train.py").write_text("from flexreduce import patch\nimport torch")
+    assert run(sys.executable, "-m", "flexreduce", "run", script) == ""
+
+
 def test_no_framework_is_imported_until_it_is_used():
     code = "from flexreduce import *; import sys; print(sorted(sys.modules))"
     modules = run(sys.executable, "-c", code)

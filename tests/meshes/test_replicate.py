@@ -46,6 +46,18 @@ def test_patch_reaches_it_although_its_first_forward_comes_later(name):
     run_ranks(body)
 
 
+def test_the_options_of_an_inner_patch_come_first():
+    replicate = importlib.import_module(f"{PACKAGE}.replicate").replicate
+
+    def body(rank, world):
+        with flexreduce.patch(unused_rounds=1, stall_seconds=7), flexreduce.patch(unused_rounds=2):
+            model = replicate(torch.nn.Linear(1, 1))
+        options = model._flex_wrapper().reducer._options
+        return options.unused_rounds, options.stall_seconds
+
+    assert run_ranks(body, 1) == [(2, 7)]
+
+
 @pytest.mark.parametrize("name", [slow("replicate"), slow("replicate_with_fsdp")])
 def test_run_reaches_it(name, tmp_path):
     if name == "replicate_with_fsdp" and torch.__version__ < (2, 13):

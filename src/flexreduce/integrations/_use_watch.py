@@ -37,29 +37,25 @@ class UseWatch:
         self._is_excused = engine.is_installed()
         self._rounds_before = _count_rounds()
         self._step_hook = register_optimizer_step_pre_hook(self._note_optimizer_step)
-        self._forward_hook = None
-        if not self._is_excused:
-            self._forward_hook = register_module_forward_pre_hook(self._note_first_forward)
+        self._forward_hook = register_module_forward_pre_hook(self._note_first_forward)
+        if self._is_excused:
+            self._forward_hook.remove()
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _note_first_forward(self, *unused: Any) -> None:
         self._is_excused = not torch.is_grad_enabled()
-        self._remove_forward_hook()
+        self._forward_hook.remove()
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _note_optimizer_step(self, *unused: Any) -> None:
         self._is_excused = _count_rounds() > self._rounds_before
-
-    def _remove_forward_hook(self) -> None:
-        if self._forward_hook:
-            self._forward_hook.remove()
 
     def note_use(self, *unused: Any) -> None:
         self._is_excused = True
         self.stop()
 
     def stop(self) -> None:
-        self._remove_forward_hook()
+        self._forward_hook.remove()
         self._step_hook.remove()
 
     def warn_if_unused(self) -> None:

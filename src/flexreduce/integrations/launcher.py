@@ -14,11 +14,13 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from flexreduce._cluster import launched_size
+from flexreduce._torch.patches import Patch
+from flexreduce.integrations import patching
 
 _STARTUP_FOLDER = Path(__file__).parent / "_startup"
 _LAUNCHED_PID = "_FLEXREDUCE_LAUNCHED_PID"
 _REDUCE_DTYPE = "_FLEXREDUCE_REDUCE_DTYPE"
-_seen: set[str] = set()  # What this process has wrapped or sharded a model with.
+_seen: set[str | None] = set()  # What this process has wrapped or sharded a model with.
 
 
 def _positive(text: str) -> float:
@@ -97,66 +99,38 @@ def main(argv: Sequence[str]) -> NoReturn:
     os.execve(sys.executable, command, {**os.environ, **variables, **additions})
 
 
-def _confirm(name: str, details: str = "") -> None:
+def _confirm(name: str | None, reduce_dtype: Any) -> None:
     """One rank says so, once."""
     import torch.distributed as dist
 
-    if name not in _seen and dist.is_initialized() and dist.get_rank() == 0:
+    if name and name not in _seen and dist.is_initialized() and dist.get_rank() == 0:
         ranks = f"{dist.get_world_size()} rank{'s' * (dist.get_world_size() > 1)}"
+        details = f" and reduce_dtype={reduce_dtype}" if reduce_dtype else ""
         print(f"flexreduce run: {name} is on, with {ranks}{details}", file=sys.stderr, flush=True)
     _seen.add(name)
 
 
-def _confirm_wrapper(wrapper: Any) -> None:
-    dtype = wrapper._flex_options["reduce_dtype"]
-    _confirm("FlexDDP", f" and reduce_dtype={dtype}" if dtype else "")
-
-
-def _confirm_sharding(is_ours: bool) -> None:
-    if is_ours:
-        _confirm("flexreduce.fully_shard")
-    else:  # The patch has warned that it cannot serve this model.
-        _seen.add("torch's FSDP")
-
-
-def patch_sharding() -> None:
-    """Patch FSDP for good. ``_startup`` calls this as soon as torch has imported it."""
-    from flexreduce.integrations.sharding_patch import IN_FSDP, ShardingPatch
-
-    ShardingPatch(_confirm_sharding, IN_FSDP)
-
-
-def patch_replicate_with_fsdp() -> None:
-    from flexreduce.integrations.sharding_patch import IN_REPLICATE, ShardingPatch
-
-    ShardingPatch(_confirm_sharding, IN_REPLICATE)
-
-
-def patch_replicate() -> None:
-    from flexreduce.integrations import patching
-
-    patching.patch_replicate()
-
-
-def patch_ddp() -> None:
-    """Patch DDP for good. ``_startup`` calls this as soon as torch has defined the class."""
+def _say_if_unused() -> None:
     import torch.distributed as dist
 
-    from flexreduce.integrations.patching import ConstructorPatch
+    # Data loaders and compile workers inherit WORLD_SIZE, but are no ranks.
+    was_launched = os.environ.get(_LAUNCHED_PID) == str(os.getpid())
+    has_peers = dist.is_initialized() and dist.get_world_size() > 1
+    is_a_rank = has_peers or (was_launched and launched_size() > 1)
+    has_crashed = hasattr(sys, "last_value")
+    if is_a_rank and not _seen and not has_crashed:
+        print(
+            f"flexreduce run wrapped nothing: {sys.argv[0]} built no DistributedDataParallel "
+            "and sharded no module, so flexreduce was not on.",
+            file=sys.stderr,
+        )
 
-    dtype = os.environ.get(_REDUCE_DTYPE)
-    ConstructorPatch({"reduce_dtype": dtype} if dtype else {}, _confirm_wrapper)
 
-    @atexit.register
-    def say_if_unused() -> None:
-        # Data loaders and compile workers inherit WORLD_SIZE, but are no ranks.
-        was_launched = os.environ.get(_LAUNCHED_PID) == str(os.getpid())
-        has_peers = dist.is_initialized() and dist.get_world_size() > 1
-        is_a_rank = has_peers or (was_launched and launched_size() > 1)
-        has_crashed = hasattr(sys, "last_value")
-        if is_a_rank and not _seen and not has_crashed:
-            print(
-                f"flexreduce run wrapped nothing: {sys.argv[0]} built no DistributedDataParallel "
-                "and sharded no module, so flexreduce was not on.",
-                file=sys.stderr,
-            )
+def patch_for_good(names: Sequence[str]) -> None:
+    """``_startup`` calls this as soon as torch has defined what these patches replace."""
+    patches = [Patch[name] for name in names]
+    patching.apply_patches(patches, _confirm)
+    if Patch.DDP_CONSTRUCTOR in patches:  # It comes first, with `import torch`.
+        if dtype := os.environ.get(_REDUCE_DTYPE):
+            patching.OPTIONS.maps.append({"reduce_dtype": dtype})
+        atexit.register(_say_if_unused)

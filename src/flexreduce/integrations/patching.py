@@ -2,24 +2,31 @@
 
 The patch replaces the class's constructor and leaves the class where it is. So it reaches
 names that were bound at import, and ``isinstance`` checks hold during and after it.
+
+Under `flexreduce run`, importing torch calls this module, so it may import torch only in functions.
 """
 
 import functools
 import multiprocessing
-from collections.abc import Callable, Iterator
+from collections import ChainMap
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any, ClassVar
-
-from torch.nn.parallel.distributed import DistributedDataParallel
+from typing import Any
 
 from flexreduce._torch.patches import Patch
-from flexreduce.integrations import replicate_patch
-from flexreduce.integrations.sharding_patch import ShardingPatch
+from flexreduce.integrations import sharding_patch
+from flexreduce.integrations.sharding_patch import OnUse
+
+# FlexDDP's keyword arguments from each `patch()` block, the innermost first, and from the launcher.
+OPTIONS: ChainMap[str, Any] = ChainMap()
+_CHILDREN_KEY = "flexreduce_patch"
 
 
 @functools.cache
 def _flexible_class(native_class: type) -> Any:
     """FlexDDP, or for a user's subclass of DDP, that subclass on top of FlexDDP."""
+    from torch.nn.parallel import DistributedDataParallel
+
     from flexreduce.ddp import FlexDDP
 
     if native_class is DistributedDataParallel:
@@ -36,8 +43,9 @@ def _blank_wrapper(native_class: type) -> Any:
     return object.__new__(_flexible_class(native_class))
 
 
-def _options_for(options: dict[str, Any], module: Any = None, *_: Any, **__: Any) -> dict[str, Any]:
+def _options_for(module: Any = None, *_: Any, **__: Any) -> dict[str, Any]:
     """A block may wrap several models, and each gets only its own experts."""
+    options = dict(OPTIONS)
     if not options.get("expert_groups") or not hasattr(module, "modules"):
         return options
     own = {id(each) for each in (*module.modules(), *module.parameters())}
@@ -45,43 +53,70 @@ def _options_for(options: dict[str, Any], module: Any = None, *_: Any, **__: Any
     return {**options, "expert_groups": groups}
 
 
-class ConstructorPatch:
-    """Takes over DDP's constructor from its creation until ``undo``."""
+def _construct(on_use: OnUse, original: Any, wrapper: Any, /, *args: Any, **kwargs: Any) -> None:
+    from flexreduce.ddp import FlexDDP
 
-    # Those of the innermost patch, which include those of the patches around it.
-    current_options: ClassVar[dict[str, Any]] = {}
-
-    def __init__(self, options: dict[str, Any], on_wrap: Callable[[Any], None]) -> None:
-        self._outer_options = ConstructorPatch.current_options
-        ConstructorPatch.current_options = options = {**self._outer_options, **options}
-
-        def construct(
-            replaced: Callable[..., None], wrapper: Any, *args: Any, **kwargs: Any
-        ) -> None:
-            from flexreduce.ddp import FlexDDP
-
-            if isinstance(wrapper, FlexDDP):  # Its own constructor, calling its base's.
-                replaced(wrapper, *args, **kwargs)
-                on_wrap(wrapper)
-            else:
-                wrapper.__class__ = _flexible_class(wrapper.__class__)
-                FlexDDP.__init__(
-                    wrapper, *args, **{**_options_for(options, *args, **kwargs), **kwargs}
-                )
-
-        self._restore = Patch.DDP_CONSTRUCTOR.apply(construct)
-
-    def undo(self) -> None:
-        self._restore()
-        ConstructorPatch.current_options = self._outer_options
+    if isinstance(wrapper, FlexDDP):  # Its own constructor, calling its base's.
+        original(wrapper, *args, **kwargs)
+        on_use("FlexDDP", wrapper._flex_options["reduce_dtype"])
+    else:
+        wrapper.__class__ = _flexible_class(wrapper.__class__)
+        FlexDDP.__init__(wrapper, *args, **{**_options_for(*args, **kwargs), **kwargs})
 
 
-def patch_replicate(on_use: Callable[[], None] = lambda: None) -> Callable[[], None]:
-    """Modules that are replicated from now on get the current options. The result undoes it."""
-    options = ConstructorPatch.current_options
-    return replicate_patch.patch_replicate(
-        lambda: ConstructorPatch(options, on_wrap=lambda wrapper: None).undo, on_use
-    )
+def _replicate(
+    on_use: OnUse, original: Any, state: Any, module: Any, /, *args: Any, **kwargs: Any
+) -> None:
+    """torch builds this DDP in the module's first forward, which may come after the block."""
+    original(state, module, *args, **kwargs)
+    build, options = state.init, dict(OPTIONS)
+
+    def build_patched(*args: Any, **kwargs: Any) -> None:
+        with _with_options(options), apply_patches([Patch.DDP_CONSTRUCTOR]):
+            build(*args, **kwargs)
+
+    def wrapper() -> Any:
+        if not state.has_initialized:
+            state.lazy_init()
+        return state._ddp
+
+    def sync_gradients() -> None:
+        """Takes the place of a backward. While gradient sync is off, it does nothing."""
+        built = wrapper()  # The peers build theirs in their first forward.
+        if not state._no_sync:
+            built.sync_gradients()
+
+    vars(module)["_flex_wrapper"] = wrapper  # For `accumulate`.
+    state.init = build_patched
+    if not hasattr(module, "sync_gradients"):
+        vars(module)["sync_gradients"] = sync_gradients
+    on_use(None, None)
+
+
+_REPLACEMENTS: dict[Patch, Callable[..., None]] = {
+    Patch.DDP_CONSTRUCTOR: _construct,
+    Patch.FSDP1_CONSTRUCTOR: sharding_patch.construct_old_fsdp,
+    Patch.FSDP2_SET_UP: sharding_patch.set_up,
+    Patch.REPLICATE_SET_UP: sharding_patch.set_up,
+    Patch.REPLICATE: _replicate,
+}
+
+
+def apply_patches(patches: Iterable[Patch], on_use: OnUse = lambda *_: None) -> ExitStack:
+    """They last until the result is closed. What was wrapped or sharded meanwhile stays ours."""
+    undoing = ExitStack()
+    for each in patches:
+        undoing.callback(each.apply(functools.partial(_REPLACEMENTS[each], on_use)))
+    return undoing
+
+
+@contextmanager
+def _with_options(options: dict[str, Any]) -> Iterator[None]:
+    OPTIONS.maps.insert(0, options)
+    try:
+        yield
+    finally:
+        del OPTIONS.maps[0]
 
 
 class _PatchForChildren:
@@ -92,26 +127,14 @@ class _PatchForChildren:
     outside their own blocks. A forked child needs nothing, since it has the parent's classes.
     """
 
-    _KEY = "flexreduce_patch"
-
-    def __init__(self, options: dict[str, Any]) -> None:
-        self._options = options
-        self._config = multiprocessing.current_process()._config  # type: ignore[attr-defined]
-        self._outer = self._config.get(self._KEY)
-        self._config[self._KEY] = self
-
-    def undo(self) -> None:
-        self._config[self._KEY] = self._outer
-
-    def __getstate__(self) -> dict[str, Any]:
-        # They name this process's modules and groups, which a child does not have.
-        return {"_options": {**self._options, "expert_groups": None}}
+    def __init__(self) -> None:
+        # The experts are this process's modules and groups, which a child does not have.
+        self._options = {**OPTIONS, "expert_groups": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        ConstructorPatch(self._options, on_wrap=lambda wrapper: None)
-        ShardingPatch(on_shard=lambda is_ours: None)
-        patch_replicate()
+        OPTIONS.update(self._options)
+        apply_patches(_REPLACEMENTS)
 
 
 @contextmanager
@@ -126,15 +149,13 @@ def patch(**options: Any) -> Iterator[None]:
     ``Accelerator.prepare()``. ``options`` are keyword arguments for FlexDDP. The wrappers stay
     FlexDDP after the block. In a distributed run, a block that did not turn flexreduce on warns.
     """
-    # `flexreduce run` imports this module before torch is whole, and that one needs all of torch.
     from flexreduce.integrations._use_watch import UseWatch
 
     watch = UseWatch()
-    with ExitStack() as undoing:
+    config = multiprocessing.current_process()._config  # type: ignore[attr-defined]
+    with _with_options(options), apply_patches(_REPLACEMENTS, watch.note_use) as undoing:
         undoing.callback(watch.stop)
-        undoing.callback(ConstructorPatch(options, watch.note_use).undo)
-        undoing.callback(ShardingPatch(watch.note_use).undo)
-        undoing.callback(patch_replicate(watch.note_use))
-        undoing.callback(_PatchForChildren(ConstructorPatch.current_options).undo)
+        undoing.callback(config.__setitem__, _CHILDREN_KEY, config.get(_CHILDREN_KEY))
+        config[_CHILDREN_KEY] = _PatchForChildren()
         yield
     watch.warn_if_unused()

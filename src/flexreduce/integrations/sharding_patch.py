@@ -8,14 +8,12 @@ alone, and replaces a helper that it calls once for each module that it shards.
 
 import functools
 import warnings
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable
 from typing import Any
 
-from flexreduce._torch.patches import Patch
-
-IN_FSDP = (Patch.FSDP1_CONSTRUCTOR, Patch.FSDP2_SET_UP)
-IN_REPLICATE = (Patch.REPLICATE_SET_UP,)
+# It hears of each module that a patch has seen: what of ours now serves it, if anything does yet,
+# and the `reduce_dtype` of that.
+OnUse = Callable[[str | None, Any], None]
 _OLD_FSDP_ADVICE = (
     "flexreduce does not reach FullyShardedDataParallel (FSDP1), so this model trains without it, "
     "and its ranks must all run the same graph. Move to FSDP2: call fully_shard on each layer and "
@@ -29,40 +27,23 @@ def _warn_once(message: str) -> None:
     warnings.warn(message, RuntimeWarning, stacklevel=4)
 
 
-class ShardingPatch:
-    """Lasts from its creation until ``undo``. What was sharded meanwhile stays ours."""
+def construct_old_fsdp(on_use: OnUse, original: Any, /, *args: Any, **kwargs: Any) -> None:
+    _warn_once(_OLD_FSDP_ADVICE)
+    on_use(None, None)
+    original(*args, **kwargs)
 
-    def __init__(
-        self, on_shard: Callable[[bool], None], patches: Sequence[Patch] = IN_FSDP + IN_REPLICATE
-    ) -> None:
-        """`on_shard` is called for each module given to either FSDP, with whether it is ours."""
-        self._on_shard = on_shard
-        self._undoing = ExitStack()
-        for patch in patches:
-            is_old = patch is Patch.FSDP1_CONSTRUCTOR
-            self._undoing.callback(
-                patch.apply(self._construct_old_fsdp if is_old else self._take_over)
-            )
 
-    def _construct_old_fsdp(self, original: Any, *args: Any, **kwargs: Any) -> None:
-        _warn_once(_OLD_FSDP_ADVICE)
-        self._on_shard(False)
-        original(*args, **kwargs)
+def set_up(on_use: OnUse, original: Any, /, *args: Any, **kwargs: Any) -> None:
+    from flexreduce._torch.fsdp_names import reason_to_refuse
 
-    def _take_over(self, original: Any, *args: Any, **kwargs: Any) -> None:
-        from flexreduce._torch.fsdp_names import reason_to_refuse
+    original(*args, **kwargs)
+    if reason := reason_to_refuse():
+        # An error would break a script that uses the patch for DDP, and FSDP2 beside it.
+        _warn_once(f"{reason}. Until then, this model trains on torch's own FSDP2.")
+        on_use(None, None)
+        return
+    from flexreduce.sharded._process import take_over
 
-        original(*args, **kwargs)
-        if reason := reason_to_refuse():
-            # An error would break a script that uses the patch for DDP, and FSDP2 beside it.
-            _warn_once(f"{reason}. Until then, this model trains on torch's own FSDP2.")
-            self._on_shard(False)
-            return
-        from flexreduce.sharded._process import take_over
-
-        state, _, _, mesh_info = args[:4]
-        take_over(state, mesh_info.mesh)
-        self._on_shard(True)
-
-    def undo(self) -> None:
-        self._undoing.close()
+    state, _, _, mesh_info = args[:4]
+    take_over(state, mesh_info.mesh)
+    on_use("flexreduce.fully_shard", None)

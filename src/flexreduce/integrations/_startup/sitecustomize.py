@@ -10,10 +10,10 @@ from types import ModuleType
 
 
 class PatchOnImport:
-    """Applies a patch when its module has run, and costs nothing where that is never imported."""
+    """Applies patches when their module has run, and costs nothing where that is never imported."""
 
-    def __init__(self, module: str, patch: str) -> None:
-        self._module, self._patch = module, patch
+    def __init__(self, module: str, *patches: str) -> None:
+        self._module, self._patches = module, patches
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
@@ -35,7 +35,7 @@ class PatchOnImport:
                     f"flexreduce run: FlexDDP is off in {sys.executable}: {error}", file=sys.stderr
                 )
             else:
-                getattr(launcher, self._patch)()
+                launcher.patch_for_good(self._patches)
 
         spec.loader.exec_module = execute_and_patch  # type: ignore[method-assign]
         return spec
@@ -50,9 +50,9 @@ def run_hidden_sitecustomize() -> None:
 
 
 sys.meta_path[:0] = [
-    PatchOnImport("torch.nn.parallel.distributed", "patch_ddp"),
-    PatchOnImport("torch.distributed.fsdp", "patch_sharding"),
-    PatchOnImport("torch.distributed._composable.replicate", "patch_replicate"),
-    PatchOnImport("torch.distributed._composable.replicate_with_fsdp", "patch_replicate_with_fsdp"),
+    PatchOnImport("torch.nn.parallel.distributed", "DDP_CONSTRUCTOR"),
+    PatchOnImport("torch.distributed.fsdp", "FSDP1_CONSTRUCTOR", "FSDP2_SET_UP"),
+    PatchOnImport("torch.distributed._composable.replicate", "REPLICATE"),
+    PatchOnImport("torch.distributed._composable.replicate_with_fsdp", "REPLICATE_SET_UP"),
 ]
 run_hidden_sitecustomize()
