@@ -52,36 +52,28 @@ def _say(message: str) -> None:
     sys.stderr.flush()
 
 
-def _compile(builder: Builder, files: Files, folder: Path) -> Path:
-    def make(draft: Path) -> None:
-        builder.make("extension", files, group_into_units(files), draft)
-
-    target = folder / _file_name(builder.compiler)
-    if toolchain.warnings_are_errors() and target.exists():
-        cache.produce(folder / "checked" / target.name, make)
-    return cache.produce(target, make)
-
-
 def build(root: Path | None = None) -> Path:
     """Returns the extension's file, compiling it first if need be. Raises `BuildError`."""
     toolchain.check_supported()
     files = read_sources(root or source_root())
     stamp = _stamp(files)
-
-    def finished() -> Path | None:
-        return None if toolchain.warnings_are_errors() else _find(stamp, toolchain.find_compiler())
-
-    if found := finished():
+    checks_warnings = toolchain.warnings_are_errors()
+    if not checks_warnings and (found := _find(stamp, toolchain.find_compiler())):
         return found
     compiler, home = toolchain.require_compiler(), cache.writable_cache()
-    folder = home / "modules" / stamp
+    target = home / "modules" / stamp / _file_name(compiler)
+
+    def make(draft: Path) -> None:
+        started = time.monotonic()
+        _say(f"compiling for torch {toolchain.abi()[0]}, once, into {home} (a minute or two)")
+        builder = Builder(compiler, toolchain.user_flags())
+        builder.make("extension", files, group_into_units(files), draft)
+        _say(f"compiled in {time.monotonic() - started:.0f} s")
+
     try:
-        with cache.locked(folder / ".lock"):
-            if found := finished():
-                return found
-            started = time.monotonic()
-            _say(f"compiling for torch {toolchain.abi()[0]}, once, into {home} (a minute or two)")
-            built = _compile(Builder(compiler, toolchain.user_flags()), files, folder)
+        if checks_warnings and target.exists():
+            cache.produce(target.parent / "checked" / target.name, make)
+        return cache.produce(target, make)
     except OSError as error:
         raise BuildError(
             f"flexreduce could not build in {home} ({error}): set XDG_CACHE_HOME to a folder "
@@ -91,19 +83,13 @@ def build(root: Path | None = None) -> Path:
         if not toolchain.is_torch_untested():
             raise
         raise toolchain.refusal(f"the build failed.\n{error}") from None
-    _say(f"compiled in {time.monotonic() - started:.0f} s")
-    return built
 
 
 def copy_build(prebuilt: Path = PREBUILT, root: Path | None = None) -> Path:
     """Builds, and puts the result inside the package, where every user of it will find it."""
     built = build(root)
     target = prebuilt / built.parent.name / built.name
-
-    def make(draft: Path) -> None:
-        shutil.copy(built, draft)
-
-    cache.produce(target, make)
+    cache.produce(target, functools.partial(shutil.copy, built))
     target.with_name(f".{target.name}.lock").unlink(missing_ok=True)
     return target
 

@@ -65,7 +65,7 @@ def writable_cache() -> Path:
 
 
 @contextlib.contextmanager
-def locked(path: Path) -> Iterator[None]:
+def _locked(path: Path) -> Iterator[None]:
     """Saves processes from repeating one build. The kernel drops the lock when its holder dies.
 
     Nothing else may depend on it: on a cluster's file system, locks can be local to each node or
@@ -114,11 +114,11 @@ def borrow_folder(home: Path) -> Iterator[Path]:
                 folder.rename(home)
 
 
-def produce(target: Path, make: Callable[[Path], None]) -> Path:
+def produce(target: Path, make: Callable[[Path], object]) -> Path:
     """Unless `target` exists, has `make` write it in a scratch folder and renames it into place."""
     if target.exists():
         return target
-    with locked(target.with_name(f".{target.name}.lock")):
+    with _locked(target.with_name(f".{target.name}.lock")):
         if target.exists():
             return target
         with _scratch_beside(target) as scratch:

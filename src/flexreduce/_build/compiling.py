@@ -13,7 +13,7 @@ from .sources import Files, Unit
 
 _MOST_JOBS = 4  # A unit that includes torch takes over a gigabyte to compile.
 _WARNINGS = ("-Wall", "-Wextra", "-Werror")
-_TORCH_LIBRARIES = ("torch", "torch_cpu", "c10")
+_TORCH_LIBRARIES = ("-ltorch", "-ltorch_cpu", "-lc10")
 _RULES = """\
 rule compile
   command = $compiler -MD -MF $out.d -c $in -o $out
@@ -78,19 +78,16 @@ class Builder:
         for folder in toolchain.system_includes():
             flags += ["-isystem", str(folder)]
         flags += [*toolchain.code_flags(), *self.extra_flags]
-        return [
-            *self.compiler.command,
-            *flags,
-            *(_WARNINGS if toolchain.warnings_are_errors() else []),
-        ]
+        flags += _WARNINGS if toolchain.warnings_are_errors() else []
+        return [*self.compiler.command, *flags]
 
     def _libraries(self, output: Path) -> list[str]:
+        folder = toolchain.TORCH_ROOT / "lib"
         if output.suffix == ".so":  # torch's libraries are loaded first, so it needs no rpath.
-            flags = ["-shared", *toolchain.link_flags([*_TORCH_LIBRARIES, "torch_python"])]
+            flags = ["-shared", *_TORCH_LIBRARIES, "-ltorch_python"]
         else:
-            flags = [f"-Wl,--as-needed,-rpath,{toolchain.TORCH_ROOT / 'lib'}"]
-            flags += toolchain.link_flags(_TORCH_LIBRARIES)
-        return [*flags, *self.extra_flags]
+            flags = [f"-Wl,--as-needed,-rpath,{folder}", *_TORCH_LIBRARIES]
+        return ["-pthread", f"-L{folder}", *flags, *self.extra_flags]
 
     def make(self, name: str, files: Files, units: Sequence[Unit], output: Path) -> None:
         """Makes a Python module if `output` ends in .so, and otherwise a program.

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatch
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from .errors import BuildError
 
@@ -50,12 +50,9 @@ def read_sources(root: Path) -> dict[str, bytes]:
 
 def group_into_units(paths: Iterable[str]) -> list[Unit]:
     members: dict[str, list[str]] = {name: [] for name, _, _ in _LAYOUT}
+    unit_of = {pattern: name for name, _, patterns in _LAYOUT for pattern in patterns}
     for path in paths:
-        if PurePosixPath(path).suffix != ".h":
-            matching = (
-                name
-                for name, _, patterns in _LAYOUT
-                if any(fnmatch(path, each) for each in patterns)
-            )
+        if not path.endswith(".h"):
+            matching = (name for pattern, name in unit_of.items() if fnmatch(path, pattern))
             members[next(matching, "core")].append(path)
     return [Unit(name, level, tuple(members[name])) for name, level, _ in _LAYOUT]

@@ -8,7 +8,6 @@ import shutil
 import subprocess
 import sys
 import sysconfig
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -125,7 +124,3 @@ def system_includes() -> list[Path]:
             "(python3-dev on Debian and Ubuntu, python3-devel on Fedora)."
         )
     return [TORCH_ROOT / "include", TORCH_ROOT / "include/torch/csrc/api/include", python]
-
-
-def link_flags(libraries: Sequence[str]) -> list[str]:
-    return ["-pthread", f"-L{TORCH_ROOT / 'lib'}", *(f"-l{name}" for name in libraries)]
