@@ -14,8 +14,8 @@ from flexreduce._torch.fsdp_unit import Unit, UnitOwner
 
 
 class StateOwner(UnitOwner, Protocol):
-    def begin_call(self) -> None: ...
-    def end_call(self) -> None: ...
+    def begin_call(self, *unused: Any) -> None: ...
+    def end_call(self, *unused: Any) -> None: ...
     def on_backward_hook(self) -> None: ...
     def abandon_forward(self) -> None: ...
 
@@ -32,8 +32,8 @@ class ModuleState(FSDPState):
         state.owner = owner
         for module in state.modules:
             # These enclose FSDP2's own hooks.
-            module.register_forward_pre_hook(state._before_call, prepend=True)
-            module.register_forward_hook(state._after_call, always_call=True)
+            module.register_forward_pre_hook(owner.begin_call, prepend=True)
+            module.register_forward_hook(owner.end_call, always_call=True)
         return state
 
     def convert_units(self) -> list[Unit]:
@@ -59,24 +59,16 @@ class ModuleState(FSDPState):
 
     # Forward.
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _before_call(self, *unused: Any) -> None:
-        self.owner.begin_call()
-
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _after_call(self, *unused: Any) -> None:
-        self.owner.end_call()
-
     # The module's hooks were bound to FSDP2's own two methods. So only a method that was given to
     # `register_fsdp_forward_method` comes to these.
 
     def _pre_forward(self, *arguments: Any) -> Any:
-        self._before_call()
+        self.owner.begin_call()
         return super()._pre_forward(*arguments)
 
     def _post_forward(self, *arguments: Any) -> Any:
         output = super()._post_forward(*arguments)
-        self._after_call()
+        self.owner.end_call()
         return output
 
     def end_outermost_call(self) -> None:

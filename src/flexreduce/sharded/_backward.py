@@ -61,6 +61,8 @@ class ShardedBackward:
 
     @property
     def phase_outside_pass(self) -> Phase:
+        if self.is_closed:
+            return Phase.OUTSIDE
         return Phase.CONSTANT_BACKWARD if self._trains else Phase.LOCAL_BACKWARD
 
     def concerned_models(self) -> list[MeshModels]:
@@ -125,9 +127,9 @@ class ShardedBackward:
     def stand_in_for_awaited_backwards(self) -> None:
         """The loss is a fresh zero, so gradients that wait for this backward are reduced in it."""
         for models in self.concerned_models():
-            for model in (
-                models.by_key.values() if models.negotiator.phase is not Phase.FORWARD else ()
-            ):
+            if models.negotiator.phase is Phase.FORWARD:
+                continue
+            for model in models.by_key.values():
                 if model.awaits_backward:
                     self.reach(ShardedModule.of(model.root))
 

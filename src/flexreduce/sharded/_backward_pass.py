@@ -78,10 +78,9 @@ class BackwardPass:
             if key in keys or not reduced.isdisjoint(model.units)
         ]
         self.failures = failures = [request.subject for request in requests if request.subject]
-        for unit in (
-            (unit for model in reached_anywhere for unit in model.units) if failures else ()
-        ):
-            unit.drop_unreduced_gradients()
+        if failures:
+            for unit in (unit for model in reached_anywhere for unit in model.units):
+                unit.drop_unreduced_gradients()
         with Blocked():  # On a GPU this is where backward waits for the last reduce.
             self._end_backward_of(reached_anywhere)
         if self.have_all_run_out and not negotiator.runner.reduced:

@@ -218,7 +218,8 @@ class ShardedModule:
 
     # Forward.
 
-    def begin_call(self) -> None:
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def begin_call(self, *unused: Any) -> None:
         self._connect()
         self._pop_call()  # A forward method may call its own module, or have been interrupted.
         calls = RUNNING.calls
@@ -235,7 +236,8 @@ class ShardedModule:
             RUNNING.forward_owners[self.models] = self
             self.models.begin_forward(self.model)
 
-    def end_call(self) -> None:
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def end_call(self, *unused: Any) -> None:
         if not self._pop_call() or running_backward():
             return
         has_failed = sys.exc_info()[0] is not None and self.state.undo_unfinished_forward()

@@ -1,8 +1,6 @@
 """Posts this rank's requests, and serves those of its peers until its own is met."""
 
-import functools
 import logging
-import operator
 import weakref
 import zlib
 from collections.abc import Callable, Iterable, Sequence
@@ -26,10 +24,9 @@ from flexreduce.sharded._requests import (
     choose_operations,
     furthest_behind,
 )
-from flexreduce.sharded._runner import Blocked, Runner
+from flexreduce.sharded._runner import GRADIENTS_LINE, Blocked, Runner
 
 _LOG = logging.getLogger("flexreduce")
-_SUB_MESH = "on sub-mesh"
 
 
 class _Outcome(NamedTuple):
@@ -188,9 +185,14 @@ class Negotiator:
         self, mine: Request, needed: Unit | None = None, members: frozenset[int] = frozenset()
     ) -> _Outcome:
         mine = self._complete(mine, needed)
-        own_lines = [mine.encode(), *(self._sub_mesh_line(each) for _, each in mine.reduces)]
-        heard = self.channel.exchange("\n".join(filter(None, own_lines)))
-        lines = [line for line in heard if not line.startswith(_SUB_MESH)]
+        # A sub-mesh's gradients go on a line of their own, which lets the requests still be equal.
+        on_sub_meshes = [
+            self.runner.gradients_line(each.unit, each.present)
+            for _, each in mine.reduces
+            if each.unit in self.runner.sub_meshes
+        ]
+        heard = self.channel.exchange("\n".join([mine.encode(), *on_sub_meshes]))
+        lines = [line for line in heard if not line.startswith(GRADIENTS_LINE)]
         requests = [mine] if len(lines) == 1 else [Request.decode(line) for line in lines]
         if any(request.has_departed for request in requests):
             for unit in self.units.values():  # That rank may only have given its shard.
@@ -199,22 +201,6 @@ class Negotiator:
             self._leave_symmetric_memory()
             self.runner.lookahead.note_different_requests()
         return self.runner.in_step_with_peers(self._serve, mine, requests, members, heard)
-
-    # On each sub-mesh, a unit's number stands for other experts. So the gradients that a rank has
-    # count only there. They go on a line of their own, which lets the requests still be equal.
-
-    def _sub_mesh_line(self, reduce: Reduce) -> str:
-        first_rank = self.runner.sub_meshes.get(reduce.unit)
-        return (
-            "" if first_rank is None else f"{_SUB_MESH} {reduce.unit} {first_rank}:{reduce.present}"
-        )
-
-    def _on_own_sub_mesh(self, operation: Operation, heard: Sequence[str]) -> Operation:
-        if not isinstance(operation, Reduce) or operation.unit not in self.runner.sub_meshes:
-            return operation
-        own = self._sub_mesh_line(operation).partition(":")[0]
-        held = (int(bits) for key, _, bits in (line.partition(":") for line in heard) if key == own)
-        return operation._replace(present=functools.reduce(operator.or_, held, 0))
 
     def _serve(
         self,
@@ -241,8 +227,11 @@ class Negotiator:
                 for step in recording
             )
             return _Outcome(requests)
-        operations = [self._on_own_sub_mesh(each, heard) for each in choose_operations(requests)]
+        operations = choose_operations(requests)
         for operation in operations:
+            if isinstance(operation, Reduce) and operation.unit in self.runner.sub_meshes:
+                present = self.runner.gradients_on_own_meshes(heard)[operation.unit]
+                operation = operation._replace(present=present)
             self._run(operation, all(operation in request.operations for request in requests))
         may_go = len(requests) == 1 or self._may_go(mine, requests, members)
         return _Outcome(requests, operations, may_go)
@@ -306,10 +295,9 @@ class Negotiator:
             return ""
         if any(unit.uses_symmetric_memory for unit in units):
             return ""  # Peers would not hear in time that a rank has left the recording.
+        # A wrong recording moves gradients in their buffer, which can change the bits.
         if torch.are_deterministic_algorithms_enabled():
-            return (
-                ""  # A wrong recording moves gradients in their buffer, which can change the bits.
-            )
+            return ""
         start = [operation.unit for operation in first.operations]
         setup = [(unit.number, unit.reduce_grads, unit.is_sharded) for unit in units]
         digest = zlib.crc32(repr((start, setup, torch.is_grad_enabled())).encode())

@@ -60,8 +60,7 @@ class _ShardedModels:
         if name in _NOT_ASKED_FOR:
             return None
         backward: ShardedBackward | None = load().current_sharded_backward()
-        is_in_backward = backward is not None and not backward.is_closed
-        phase = backward.phase_outside_pass if backward and is_in_backward else Phase.OUTSIDE
+        phase = backward.phase_outside_pass if backward else Phase.OUTSIDE
         place = next((each.units[0].name for each in reversed(RUNNING.calls) if each.units), "")
         for models in backward.concerned_models() if backward else Job.working_models():
             models.before_collective(group, name, place, phase)

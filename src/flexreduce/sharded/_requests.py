@@ -78,9 +78,7 @@ class Request(NamedTuple):
     gathered: Sequence[int] = ()  # The units that a rank outside a pass holds unsharded.
     optimizer_steps: int = 0  # Since the last backward that reduced.
     pass_name: str = ""  # In the first request of a pass that could be replayed.
-    has_departed: bool = (
-        False  # From the operations or the groups that were recorded for this pass.
-    )
+    has_departed: bool = False  # From the operations or groups that were recorded for this pass.
     # With symmetric memory, this makes requests differ if the ranks used units in other orders.
     use_digest: int = 0
     can_be_recorded: bool = False  # For a collective.

@@ -1,8 +1,8 @@
 """Runs the operations that all ranks have agreed on, one by one or as a whole recording."""
 
 import threading
-from collections import deque
-from collections.abc import Callable, Iterable
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -16,6 +16,7 @@ from flexreduce.sharded._requests import Collective, Gather, Operation, Reduce
 
 _Result = TypeVar("_Result")
 _PASSES_BY = "no collective"
+GRADIENTS_LINE = "gradients"
 
 
 class Blocked:
@@ -45,15 +46,16 @@ class Runner:
         self.lookahead = Lookahead()
         self.wanted: dict[Unit, GatherOptions] = {}  # The gathers that this rank has a use for.
         self.has_departed = False  # From the recording that this pass replays.
-        self.reduced: dict[int, int] = {}  # By unit number: the gradients that have travelled.
-        # By unit number: the gradients to which this rank has added something in this pass.
-        self.contributed: dict[int, int] = {}
+        # By unit number: the gradients that have travelled in this pass, and those to which this
+        # rank has added something.
+        self.reduced: dict[int, int] = defaultdict(int)
+        self.contributed: dict[int, int] = defaultdict(int)
         self.reduces_run = 0  # In all passes.
         self._channel = channel
         self._to_replay: deque[tuple[Step, Unit | None]] = deque()  # The rest of that recording.
         # By unit number, if only some ranks reduce the unit together: the first of those.
         self.sub_meshes: dict[int, int] = {}
-        self._made_by_replay: dict[Unit, int] = {}  # Gradients that were None before it ran.
+        self._made_by_replay: dict[Unit, int] = defaultdict(int)  # Gradients that had been None.
         # By FSDP2's communication context: the end of the last gather that ran for other ranks.
         self._given: dict[Any, torch.Event | None] = {}
 
@@ -76,14 +78,11 @@ class Runner:
         finally:
             AT_WORK.channel = outer
 
-    def note_contribution(self, unit: Unit, parameters: int) -> None:
-        self.contributed[unit.number] = self.contributed.get(unit.number, 0) | parameters
-
     def run(self, operation: Operation, unit: Unit, is_for_all_ranks: bool = True) -> None:
         self.recordings.record(operation)
         if isinstance(operation, Reduce):
-            self.note_contribution(unit, unit.held_gradients() & operation.present)
-            self.reduced[unit.number] = self.reduced.get(unit.number, 0) | operation.present
+            self.contributed[unit.number] |= unit.held_gradients() & operation.present
+            self.reduced[unit.number] |= operation.present
             if operation.present:
                 self.reduces_run += 1
                 extra_buffers = self.lookahead.extra_reduce_buffers(unit)
@@ -110,13 +109,7 @@ class Runner:
             if event is not None:
                 context.device_handle.current_stream().wait_event(event)
         self.has_departed = False
-        for each in (
-            self.wanted,
-            self.reduced,
-            self.contributed,
-            self._made_by_replay,
-            self._given,
-        ):
+        for each in self.wanted, self.reduced, self.contributed, self._made_by_replay, self._given:
             each.clear()
         self._channel.end_tracking()
 
@@ -143,8 +136,7 @@ class Runner:
             return operation
         assert unit is not None
         if isinstance(operation, Reduce):
-            made = operation.present & unit.without_sharded_gradient()
-            self._made_by_replay[unit] = self._made_by_replay.get(unit, 0) | made
+            self._made_by_replay[unit] |= operation.present & unit.without_sharded_gradient()
         is_mine = operation == mine if isinstance(operation, Reduce) else unit in self.wanted
         self.has_departed |= not is_mine
         self.in_step_with_peers(self.run, operation, unit)
@@ -170,16 +162,25 @@ class Runner:
         while self._to_replay:
             self.replay_next()
 
+    # On each sub-mesh, a unit's number stands for other experts. So the gradients that a rank has
+    # count only there.
+
+    def gradients_line(self, number: int, bits: int) -> str:
+        return f"{GRADIENTS_LINE} {number} {self.sub_meshes.get(number)} {bits}"
+
+    def gradients_on_own_meshes(self, heard: Sequence[str]) -> dict[int, int]:
+        """By unit number: those that any rank which reduces it with this one has told of."""
+        merged: dict[int, int] = defaultdict(int)
+        for line in heard:
+            if line.startswith(GRADIENTS_LINE):
+                _, number, sub_mesh, bits = line.split()
+                if sub_mesh == str(self.sub_meshes.get(int(number))):
+                    merged[int(number)] |= int(bits)
+        return merged
+
     def clear_gradients_that_no_rank_had(self) -> None:
         """An exchange. A wrong recording may have reduced nothing but zeros for some parameters."""
-
-        def key(number: int) -> str:
-            return f"{number}/{self.sub_meshes.get(number)}"
-
-        mine = " ".join(f"{key(number)}:{bits}" for number, bits in self.contributed.items())
-        anywhere: dict[str, int] = {}
-        for entry in " ".join(self._channel.exchange(mine)).split():
-            unit_key, bits = entry.split(":")
-            anywhere[unit_key] = anywhere.get(unit_key, 0) | int(bits)
+        mine = "\n".join(self.gradients_line(*each) for each in self.contributed.items())
+        anywhere = self.gradients_on_own_meshes(self._channel.exchange(mine))
         for unit, made in self._made_by_replay.items():
-            unit.clear_sharded_gradients(made & ~anywhere[key(unit.number)])
+            unit.clear_sharded_gradients(made & ~anywhere[unit.number])

@@ -31,7 +31,7 @@ def _nodes_behind(roots: Sequence[Any]) -> Iterator[Node]:
 def _before_accumulating(models: MeshModels, unit: Unit, at: int, gradient: Tensor) -> Tensor:
     unit.wait_for_reduce()
     if models.negotiator.phase.can_reduce:
-        models.negotiator.runner.note_contribution(unit, 1 << at)
+        models.negotiator.runner.contributed[unit.number] |= 1 << at
     return gradient if unit.direct_gradient_scale == 1 else gradient * unit.direct_gradient_scale
 
 
