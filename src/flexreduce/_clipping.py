@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Collection, Mapping, Sequence
-from functools import reduce
+from functools import partial, reduce
 from types import SimpleNamespace
-from typing import Any, cast
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -19,30 +19,6 @@ def _from_all_ranks(value: Tensor, group: dist.ProcessGroup) -> Tensor:
     values = value.new_empty(group.size())
     dist.all_gather_into_tensor(values, value.reshape(1), group)
     return values
-
-
-class _WholeNorm:
-    def __init__(self, order: float, foreach: bool | None, device: torch.device) -> None:
-        self._order, self._foreach = order, foreach
-        # It leaves a norm as it is. float64 holds the square of any narrower norm.
-        self.nothing = torch.full(
-            (), math.inf if order < 0 else 0.0, dtype=torch.float64, device=device
-        )
-
-    def combine(self, norms: Tensor) -> Tensor:
-        return cast(Tensor, torch.linalg.vector_norm(norms, self._order))
-
-    def over_mesh(
-        self, parameters: Sequence[Tensor], mesh: Any, dimensions: Sequence[int]
-    ) -> Tensor:
-        """A collective, for parameters that are all sharded along these dimensions of one mesh."""
-        shards = [dtensors.local_gradient(each) for each in parameters if each.grad is not None]
-        norm = self.nothing
-        if shards := [each for each in shards if each.numel()]:
-            norm = nn.utils.get_total_norm(shards, self._order, foreach=self._foreach).to(norm)
-        for dimension in dimensions:
-            norm = self.combine(_from_all_ranks(norm, mesh.get_group(dimension)))
-        return norm
 
 
 def clip_grad_norm_(
@@ -69,19 +45,27 @@ def clip_grad_norm_(
         key = spec and spec.mesh, dtensors.sharded_dimensions(parameter), first_holder
         sets.setdefault(key, []).append(parameter)
 
-    whole = _WholeNorm(float(norm_type), foreach, comm_device)
-    counted = [whole.nothing]
+    order = float(norm_type)
+    combine = partial(torch.linalg.vector_norm, ord=order)
+    # It leaves a norm as it is. float64 holds the square of any narrower norm.
+    nothing = torch.full((), math.inf if order < 0 else 0, dtype=torch.float64, device=comm_device)
+    counted = [nothing]
     for (mesh, dimensions, first_holder), members in sets.items():
-        norm = whole.over_mesh(members, mesh, dimensions)
+        shards = [dtensors.local_gradient(each) for each in members if each.grad is not None]
+        norm = nothing
+        if shards := [each for each in shards if each.numel()]:
+            norm = nn.utils.get_total_norm(shards, order, foreach=foreach).to(nothing)
+        for dimension in dimensions:
+            norm = combine(_from_all_ranks(norm, mesh.get_group(dimension)))
         # If the mesh spreads experts over data-parallel ranks, each of those now has their norm.
         sharing = (set(global_ranks(mesh.get_group(at))) for at in dimensions)
         if rank == first_holder and all(
             rank == min(each.intersection(data_parallel_ranks)) for each in sharing
         ):
             counted.append(norm)
-    total = whole.combine(torch.stack(counted))
+    total: Tensor = combine(torch.stack(counted))
     for group in groups:
-        total = whole.combine(_from_all_ranks(total, group))
+        total = combine(_from_all_ranks(total, group))
     # Tensor-parallel ranks each compute the gradients that they all hold, perhaps with other bits.
     meshes = dict.fromkeys(mesh for mesh, _, _ in sets if mesh)
     for group in dict.fromkeys(each for mesh in meshes for each in mesh.get_all_groups()):

@@ -71,23 +71,23 @@ class Accumulation(Generic[Batch]):
             complaint = (
                 f"reading or weighing the micro-batches raised {error!r} on rank {self._rank}"
             )
-        self._totals = []
+        self._totals: dict[Part, float] = {}
         for part in self._parts:
             heard = sorted(
                 map(json.loads, part.open(json.dumps([self._rank, own_weight, complaint])))
             )
             complaint = next((text for *_, text in heard if text), "")
-            self._totals.append(math.fsum(each for _, each, _ in heard) / part.ranks_for_each_batch)
+            self._totals[part] = math.fsum(each for _, each, _ in heard) / part.ranks_for_each_batch
         if complaint:
             raise own_error or SyncError(complaint)
-        self.total_weight = self._totals[0]
+        self.total_weight = self._totals[self._parts[0]]
 
     def __len__(self) -> int:
         return len(self._batches)
 
     def __iter__(self) -> Iterator[Batch]:
         with ExitStack() as stack:
-            for part, total in zip(self._parts, self._totals, strict=True):
+            for part, total in self._totals.items():
                 stack.enter_context(part.dividing_by(total))
             stack.enter_context(register_optimizer_step_pre_hook(self._refuse_optimizer_step))
             try:
@@ -150,7 +150,7 @@ class Accumulation(Generic[Batch]):
 
         for part in self._parts:
             attempt(part.finish, failure)
-        for part, total in zip(self._parts, self._totals, strict=True):
+        for part, total in self._totals.items():
             attempt(self._agree_on_ending, part, total, failure)
         if errors:
             raise errors[0]
@@ -181,21 +181,18 @@ class _BadWeightError(Exception):
 
 
 def _add_up(weights: Sequence[Any]) -> float:
+    values = []
     for at, weight in enumerate(weights):
-        is_number = (
-            weight.numel() == 1
-            if isinstance(weight, torch.Tensor)
-            else hasattr(weight, "__float__")
-        )
-        if not is_number:
+        is_tensor = isinstance(weight, torch.Tensor)
+        if not (weight.numel() == 1 if is_tensor else hasattr(weight, "__float__")):
             raise _BadWeightError(
                 f"the weight of micro-batch {at} is {weight!r}, and must be a number or a tensor "
                 "of one element"
             )
-    values = [float(each.detach() if isinstance(each, torch.Tensor) else each) for each in weights]
-    for at, value in enumerate(values):
+        value = float(weight.detach() if is_tensor else weight)
         if not 0 <= value < math.inf:
             raise _BadWeightError(
                 f"the weight of micro-batch {at} is {value}, and must be finite and not negative"
             )
+        values.append(value)
     return math.fsum(values)
