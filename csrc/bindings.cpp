@@ -227,7 +227,7 @@ void bind_wrapper(py::module_& module) {
       .def("finish_connecting", locked(&Wrapper::finish_connecting))
       .def("set_interconnect", locked(&Reducer::set_interconnect))
       .def("use_shared_memory", locked(&Reducer::use_shared_memory))
-      .def("use_transport", locked(&Reducer::use_transport))
+      .def("use_process_group", locked(&Reducer::use_process_group))
       .def("use_comm_hook", &use_comm_hook)
       .def("promise_static_graph", locked(&Reducer::promise_static_graph))
       .def("set_sync_enabled", locked(&Wrapper::set_sync_wanted))

@@ -26,7 +26,7 @@ Reducer::Reducer(const NamedTensors& parameters, const std::vector<int>& slotted
       callbacks_(callbacks),
       registry_(parameters, experts.experts, options_.reduce_dtype),
       group_(std::move(group), comm_device, connection, experts.groups),
-      transport_(make_transport("process_group", group_)),
+      transport_(make_process_group_transport(group_)),
       schedule_(registry_.specs(), bits_of(slotted), policy(), experts.experts),
       buckets_(registry_, schedule_),
       usual_shared_collectives_(experts.experts.any() ? UINT32_MAX : 0) {
@@ -67,10 +67,6 @@ void Reducer::set_interconnect(Interconnect interconnect) {
 void Reducer::set_transport(std::unique_ptr<Transport> transport) {
   transport_ = std::move(transport);
   apply_policy();
-}
-
-void Reducer::use_transport(const std::string& name) {
-  set_transport(make_transport(name, group_));
 }
 
 void Reducer::use_shared_memory(int descriptor) {
@@ -337,7 +333,7 @@ void Reducer::conclude_round(const Outcome& outcome) {
   const bool left_the_cpu =
       outcome.merged.has(CloseMessage::kNewParameters) && !registry_.is_all_on_cpu();
   if (is_full || (left_the_cpu && transport_->abilities().needs_cpu_tensors)) {
-    use_transport("process_group");
+    use_process_group();
   }
   buckets_.follow_layout();
   if (is_full) due_warnings_.push_back([this] { callbacks_.warn_shared_memory_full(); });

@@ -50,7 +50,7 @@ class Reducer final : private Connection::Client {
 
   // Every rank must make the same of these calls, before its next bucket is launched.
   void set_interconnect(Interconnect interconnect);
-  void use_transport(const std::string& name);
+  void use_process_group() { set_transport(make_process_group_transport(group_)); }
   void use_shared_memory(int descriptor);
   void use_comm_hook(std::unique_ptr<c10d::CommHookInterface> hook, CommHookUse use);
   void promise_static_graph() { schedule_.promise_static_graph(); }

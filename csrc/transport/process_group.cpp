@@ -73,10 +73,10 @@ class ProcessGroupTransport final : public Transport {
   std::vector<GatheredRuns> gathered_;
 };
 
-const TransportRegistration kProcessGroup("process_group",
-                                          [](Group& group) -> std::unique_ptr<Transport> {
-                                            return std::make_unique<ProcessGroupTransport>(group);
-                                          });
-
 }  // namespace
+
+std::unique_ptr<Transport> make_process_group_transport(Group& group) {
+  return std::make_unique<ProcessGroupTransport>(group);
+}
+
 }  // namespace flexreduce

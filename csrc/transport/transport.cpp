@@ -4,28 +4,9 @@
 #include <ATen/ops/zeros.h>
 #include <sys/mman.h>
 
-#include <map>
-
 #include "kernels/pack.h"
 
 namespace flexreduce {
-namespace {
-
-std::map<std::string, TransportRegistration::Factory>& transport_factories() {
-  static std::map<std::string, TransportRegistration::Factory> factories;
-  return factories;
-}
-
-}  // namespace
-
-TransportRegistration::TransportRegistration(const std::string& name, Factory factory) {
-  transport_factories()[name] = factory;
-}
-
-std::unique_ptr<Transport> make_transport(const std::string& name, Group& group) {
-  TORCH_CHECK_VALUE(transport_factories().count(name), "there is no transport named ", name);
-  return transport_factories()[name](group);
-}
 
 void OutgoingBucket::pack(double factor) const {
   flexreduce::pack(flat.device(), gradient_dtype, flat.scalar_type(), factor, spans);

@@ -105,14 +105,7 @@ class Transport {
   Abilities abilities_;  // The constructor sets those that differ.
 };
 
-// A transport that needs nothing but the group registers itself, by defining one of these.
-struct TransportRegistration {
-  using Factory = std::unique_ptr<Transport> (*)(Group& group);
-
-  TransportRegistration(const std::string& name, Factory factory);
-};
-
-std::unique_ptr<Transport> make_transport(const std::string& name, Group& group);
+std::unique_ptr<Transport> make_process_group_transport(Group& group);
 // Takes ownership of the descriptor. Throws std::system_error if its file cannot be used.
 std::unique_ptr<Transport> make_shared_memory_transport(int descriptor, Group& group,
                                                         WaitMonitor& monitor);

@@ -224,6 +224,19 @@ def test_only_a_rank_that_ran_no_backward_may_step_without_scaling(build):
     run_ranks(body)
 
 
+def test_a_rank_may_be_idle_for_one_of_two_models_with_a_scaler_each():
+    def body(rank, world):
+        trained = [(*replicated()[:2], torch.amp.GradScaler("cpu")) for _ in range(2)]
+        for (model, _, scaler), count in zip(trained, [1 - rank, 1], strict=True):
+            for rows in accumulate(model, batches(rank, count)):
+                scaler.scale(loss_of(model, rows)).backward()
+        for model, raw, scaler in trained:
+            scaler.step(torch.optim.SGD(raw.parameters(), lr=0.1))
+            model.check_replicas()
+
+    run_ranks(body)
+
+
 @pytest.mark.slow
 @oracle.in_ranks(4)
 def test_on_a_mesh_tensor_parallel_ranks_count_once(rank, world):

@@ -96,6 +96,6 @@ def share(core: "Wrapper", peers: Peers, bucket_bytes: int) -> None:
             except (OSError, RuntimeError) as error:
                 problem = str(error)
     if problem := peers.first_problem(problem):
-        core.use_transport("process_group")
+        core.use_process_group()
         if peers.rank == 0:
             warn_unavailable(problem)

@@ -133,10 +133,8 @@ class Accumulation(Generic[Batch]):
             _warn(f"the gradients have been cleared, because {error}")
 
     def _finish(self, failure: str) -> None:
-        grad_scalers.require_scale_before_step()
         has_run_backward = any(part.has_run_backward for part in self._parts)
-        if not has_run_backward and (parameter := next(self._parameters(), None)) is not None:
-            grad_scalers.allow_step_without_scale(parameter.device)
+        grad_scalers.note_end_of_loop(self._models[0], has_run_backward)
         errors: list[SyncError] = []
 
         def attempt(step: Callable[..., None], *arguments: Any) -> None:

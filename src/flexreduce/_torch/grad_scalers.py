@@ -1,31 +1,36 @@
 """Lets a rank call `GradScaler.step` although it has never had a loss to scale."""
 
 import functools
+import weakref
 from collections.abc import Callable
-from contextlib import ExitStack
 from typing import Any
 
 import torch
+from torch import nn
 
 from flexreduce._torch.patches import Patch
 
-_PATCH = ExitStack()
+# Without any of these, torch's error for a script that has forgotten to scale its loss stands.
+_IDLE_MODELS: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
-def allow_step_without_scale(device: torch.device) -> None:
-    """Nothing leads from a model to its scaler, so this applies to all. `device` is the model's."""
-    _PATCH.callback(Patch.GRAD_SCALER_CHECK.apply(functools.partial(_start_and_check, device)))
+def note_end_of_loop(model: nn.Module, has_run_backward: bool) -> None:
+    if has_run_backward:
+        _IDLE_MODELS.discard(model)
+    else:
+        _IDLE_MODELS.add(model)
+        _patch_scalers()
 
 
-def require_scale_before_step() -> None:
-    """Brings back torch's error for a script that has forgotten to scale its loss."""
-    _PATCH.close()
+@functools.cache
+def _patch_scalers() -> None:
+    """Nothing leads from a model to its scaler, so this applies to all."""
+    Patch.GRAD_SCALER_CHECK.apply(_start_and_check)
 
 
-def _start_and_check(
-    device: torch.device, check: Callable[..., Any], scaler: Any, *args: Any, **kwargs: Any
-) -> Any:
-    if scaler._scale is None:
-        own_device = device if device.type == scaler._device else scaler._device
-        scaler.scale(torch.zeros((), device=own_device))  # Its first call makes its state.
+def _start_and_check(check: Callable[..., Any], scaler: Any, *args: Any, **kwargs: Any) -> Any:
+    if scaler._scale is None and _IDLE_MODELS:
+        devices = (each.device for model in _IDLE_MODELS for each in model.parameters())
+        device = next((each for each in devices if each.type == scaler._device), scaler._device)
+        scaler.scale(torch.zeros((), device=device))  # Its first call makes its state.
     return check(scaler, *args, **kwargs)
