@@ -23,7 +23,8 @@ class ShardedBackward {
   // An exchange. Returns whether all ranks are beginning a backward that has no sharded pass.
   virtual bool agree_to_overlap(const GroupPtr& group) = 0;
   virtual void close(bool has_failed) = 0;
-  // After the close: whether it has told every rank of this group that some backward has failed.
+  // After the close: whether it has made every rank of this group raise, so that none closes a
+  // round.
   virtual bool has_raised_on_all_of(const GroupPtr& group) = 0;
 };
 

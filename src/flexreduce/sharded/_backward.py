@@ -54,6 +54,7 @@ class ShardedBackward:
         self.thread = threading.get_ident()  # The caller's. Hooks may run on others.
         self.is_closed = False
         self._trains: bool | None = None  # False for `autograd.grad`. The outermost call sets it.
+        self._working_at_start: list[MeshModels] = []
         self._passes: dict[MeshModels, BackwardPass] = {}
         self._reached: set[ShardedModule] = set()
         self._stands_in_for: list[MeshModels] = []
@@ -84,10 +85,11 @@ class ShardedBackward:
     ) -> None:
         """It takes the arguments of the engine's `run_backward`."""
         is_outermost = self._trains is None
+        on_all_meshes = Job.working_models()
         if is_outermost:
+            self._working_at_start = on_all_meshes
             is_for_data = bool(inputs) and all(type(each) is Tensor for each in inputs)
             self._trains = accumulate_grad and not is_for_data
-        on_all_meshes = Job.working_models()
         if not on_all_meshes:
             return
         entries, leaves = load().calls_in_graph(tuple(tensors), create_graph)
@@ -190,5 +192,10 @@ class ShardedBackward:
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def has_raised_on_all_of(self, group: dist.ProcessGroup) -> bool:
+        ranks = frozenset(global_ranks(group))
         failed = (models for models, own_pass in self._passes.items() if own_pass.failures)
-        return any(models.channel.ranks.issuperset(global_ranks(group)) for models in failed)
+        # Before a round of all the mesh's ranks they meet on its channel, and raise there.
+        broken = (each.channel for each in self._working_at_start if each.channel.breakdown)
+        return any(models.channel.ranks >= ranks for models in failed) or any(
+            channel.ranks == ranks for channel in broken
+        )

@@ -64,9 +64,10 @@ def phases_that_may_end(requests: Sequence[Request]) -> set[Phase]:
     behind = furthest_behind(requests)
     if any(r.need is Need.COLLECTIVE and r.phase is not Phase.OUTSIDE for r in behind):
         return set()  # Its partner would come from another pass, or never.
-    ending = {request.phase for request in behind if request.need is Need.END}
+    ending = {request.phase for request in requests if request.need is Need.END}
+    ending_first = {request.phase for request in behind if request.need is Need.END}
     # A rank may have run a backward that reaches no model for a reason of its own.
-    return ending or {Phase.CONSTANT_BACKWARD} & {request.phase for request in requests}
+    return ending_first or ending & {Phase.CONSTANT_BACKWARD}
 
 
 def _list_ranks(descriptions: Sequence[tuple[int, str]]) -> str:
