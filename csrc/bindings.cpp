@@ -230,7 +230,7 @@ void bind_wrapper(py::module_& module) {
       .def("use_process_group", locked(&Reducer::use_process_group))
       .def("use_comm_hook", &use_comm_hook)
       .def("promise_static_graph", locked(&Reducer::promise_static_graph))
-      .def("set_sync_enabled", locked(&Wrapper::set_sync_wanted))
+      .def("set_sync_wanted", locked(&Wrapper::set_sync_wanted))
       .def("begin_step", locked(&Wrapper::begin_step))
       .def("take_round_of_constant_loss", locked(&Wrapper::take_round_of_constant_loss))
       .def("allow_round", locked(&Wrapper::allow_round))

@@ -9,7 +9,7 @@
 namespace flexreduce {
 
 // The work that only Python can do, when the need for it arises inside a call of C++ or a hook. A
-// steady backward calls one only if it waits for over 50 ms, or if the module has a buffer hook.
+// steady round calls one only if it waits for over 50 ms, or if the module has a buffer hook.
 class Callbacks {
  public:
   virtual ~Callbacks() = default;
@@ -33,7 +33,7 @@ class Callbacks {
 
   // Before a call of backward, if a forward has found other parameters in the module than before.
   virtual void confirm_parameters() = 0;
-  // They may never be averaged. `source` is "bypass", "no_sync" or "grad", as in `unaveraged.py`.
+  // These gradients have had no round yet. `unaveraged.py` lists the values of `source`.
   virtual void note_local_gradients(const char* source, const std::vector<at::Tensor>& sample) = 0;
 
   virtual void warn_newly_averaged(const std::vector<std::string>& parameters) = 0;

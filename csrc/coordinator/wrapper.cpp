@@ -306,10 +306,16 @@ std::vector<at::Tensor> Wrapper::end_backward(bool has_had_round) {
   }
   reducer.end_no_sync_backward();
   if (join) join->end_backward();
+  const Wrappers wrappers = all_wrappers();
   std::vector<at::Tensor> reached;
   for (int id : std::exchange(local_accumulations_, {})) {
-    reducer.registry().all()[id].note_if_gradient_is_unshared();
-    reached.push_back(reducer.registry().all()[id].tensor);
+    Parameter& parameter = reducer.registry().all()[id];
+    parameter.note_if_gradient_is_unshared();
+    // Another wrapper may average a parameter that it shares with this one.
+    const auto has_it = [&](const auto& other) {
+      return other.get() != this && other->tracks(parameter.tensor);
+    };
+    if (std::none_of(wrappers.begin(), wrappers.end(), has_it)) reached.push_back(parameter.tensor);
   }
   return reached;
 }
@@ -318,15 +324,9 @@ void Wrapper::report_local_gradients(const char* source,
                                      const std::vector<at::Tensor>& parameters) {
   constexpr size_t kSampleSize = 8;  // So that Python's work does not grow with the model.
   const size_t count = std::min(kSampleSize, parameters.size());
-  const Wrappers wrappers = all_wrappers();
   std::vector<at::Tensor> sample;
   for (size_t at = 0; at < count && connection->ranks.size() > 1; ++at) {
-    const at::Tensor& parameter = parameters[at * parameters.size() / count];
-    // Another wrapper may average a parameter that it shares with this one.
-    const auto has_it = [&](const auto& other) {
-      return other.get() != this && other->tracks(parameter);
-    };
-    if (std::none_of(wrappers.begin(), wrappers.end(), has_it)) sample.push_back(parameter);
+    sample.push_back(parameters[at * parameters.size() / count]);
   }
   if (!sample.empty()) callbacks->note_local_gradients(source, sample);
 }

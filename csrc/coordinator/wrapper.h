@@ -24,7 +24,7 @@ enum class Opening {
 // Public methods are called with the connection's mutex held, apart from the Observer's own.
 class Wrapper final : public Observer {
  public:
-  // Its maker goes on to call `track_parameters` and `add_to_wrapper_list`, which need its owner.
+  // `track_parameters` and `add_to_wrapper_list` must follow. Both need a `shared_ptr` to it.
   Wrapper(const NamedTensors& parameters, const std::vector<int>& slotted, GroupPtr group,
           const ExpertSetup& experts, c10::Device comm_device, int world_size, int constructor_call,
           Options options, std::shared_ptr<Connection> connection,
@@ -89,7 +89,7 @@ class Wrapper final : public Observer {
   void close_round(const std::optional<Fault>& failure);
   // Does what has to wait until all rounds of the backward have ended, since it may raise.
   void after_round();
-  // Returns the parameters that the backward reached outside a round.
+  // Returns the parameters that the backward reached outside a round, and no other wrapper has.
   std::vector<at::Tensor> end_backward(bool has_had_round);
   // Passes a few of them to `Callbacks::note_local_gradients`. It does not need the mutex.
   void report_local_gradients(const char* source, const std::vector<at::Tensor>& parameters);

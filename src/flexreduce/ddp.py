@@ -223,7 +223,7 @@ class FlexDDP(DistributedDataParallel):
     def require_backward_grad_sync(self, value: bool) -> None:
         vars(self)["require_backward_grad_sync"] = value
         if "reducer" in vars(self):
-            self.reducer.core.set_sync_enabled(bool(value))
+            self.reducer.core.set_sync_wanted(bool(value))
 
     def _ddp_init_helper(self, *_: Any, **__: Any) -> None:
         """DDP calls this to build its reducer, when it is constructed or unpickled."""
@@ -252,7 +252,7 @@ class FlexDDP(DistributedDataParallel):
         )
         # Only ranks with experts may have buffers, and only a round can tell the others of that.
         buffers.set_due(buffers.are_wanted_by_next_forward() and not self.reducer.experts.example)
-        self.reducer.core.set_sync_enabled(self.require_backward_grad_sync)
+        self.reducer.core.set_sync_wanted(self.require_backward_grad_sync)
         self.logger = Logger(self.module, group)
 
     def _build_debug_param_to_name_mapping(self, *_: Any) -> dict[int, str]:

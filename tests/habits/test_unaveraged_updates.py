@@ -129,7 +129,19 @@ def penalty_in_a_step_of_its_own(model, index):
     penalise(model)
 
 
+def first_order_meta_learning(model, index):
+    parameters, saved = list(model.parameters()), copy.deepcopy(model.state_dict())
+    for _ in range(2):
+        grads = torch.autograd.grad(model.module(batch(index)).square().sum(), parameters)
+        with torch.no_grad():
+            torch._foreach_sub_(parameters, grads, alpha=RATE)
+    bypass(model, index)
+    model.sync_gradients()
+    model.load_state_dict(saved)
+
+
 HARMLESS = {
+    "first-order meta-learning": first_order_meta_learning,
     "bypass, then sync_gradients": lambda model, at: (bypass(model, at), model.sync_gradients()),
     "bypass, then a round": lambda model, at: (bypass(model, at), plain(model, at)),
     "bypass, then all_reduce": lambda model, at: (bypass(model, at), reduce_by_hand(model)),
@@ -151,6 +163,53 @@ HARMLESS = {
 def test_a_harmless_habit_is_quiet(step):
     for update in (with_optimizer, in_place):
         assert warnings_of(step, update) == [[], []]
+
+
+def under_no_sync(model, index):
+    with model.no_sync():
+        plain(model, index)
+
+
+def update_one_layer_through_data(model):
+    through_data(model.module.layers[0])
+
+
+@pytest.mark.parametrize(
+    ("afterwards", "update"), [(under_no_sync, in_place), (None, update_one_layer_through_data)]
+)
+def test_nothing_that_follows_hides_a_bypass(afterwards, update):
+    def body(rank):
+        model = rank.wrap(Stack())
+        with our_warnings() as texts:
+            bypass(model, rank.index)
+            if afterwards:
+                afterwards(model, rank.index)
+            update(model)
+            plain(model, rank.index)
+        assert len(texts) == 1 and "outside the wrapper's forward" in texts[0]
+
+    run_scenario(body)
+
+
+EARLIER = {
+    "no_sync": lambda rank, model: (under_no_sync(model, rank.index), model.zero_grad()),
+    "autograd.grad of a bias": lambda rank, model: torch.autograd.grad(
+        model(batch(0)).sum(), model.module.layers[0].bias
+    ),
+    "another wrapper": lambda rank, model: rank.wrap(model.module),
+}
+
+
+@pytest.mark.parametrize("earlier", EARLIER.values(), ids=EARLIER)
+def test_nothing_that_came_before_hides_written_gradients(earlier):
+    def body(rank):
+        model = rank.wrap(Stack())
+        _kept_alive = earlier(rank, model)
+        write_gradients(model, rank.index)
+        with pytest.raises(SyncError, match=r"autograd\.grad"):
+            with_optimizer(model.module.layers[1:])
+
+    run_scenario(body)
 
 
 @pytest.mark.parametrize("update", [with_optimizer, with_fused_optimizer, in_place, through_data])

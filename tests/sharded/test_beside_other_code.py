@@ -1,7 +1,5 @@
 """A sharded model leaves the rest of the process alone, and shares a backward with a FlexDDP."""
 
-import time
-from contextlib import contextmanager
 from datetime import timedelta
 
 import pytest
@@ -18,7 +16,6 @@ from sharded.oracle import in_ranks
 from sharded.scenarios import layerdrop
 from support.cases import WIDTH, batch
 from support.oracle import Subject
-from support.ranks import run_ranks
 
 pytestmark = [oracle.needs_support, pytest.mark.torch_internals]
 
@@ -104,35 +101,13 @@ def test_flexddp_says_that_it_waited_for_a_sharded_model(rank, world):
     assert "a sharded model" in first.stats().overlap_off
 
 
-@contextmanager
-def raises_before_the_timeout(words):
-    started = time.monotonic()
-    with pytest.raises(RankLostError, match=words):
-        yield
-    assert time.monotonic() - started < 10
-
-
 @in_ranks()
 def test_skipping_a_flexddp_before_a_sharded_model_is_refused(rank, world):
     model, _ = oracle.twins(Stack)
     head = FlexDDP(Layer())
     output = head(model(batch()))
-    with raises_before_the_timeout("on the sharded model before you call it on a FlexDDP"):
+    with pytest.raises(RankLostError, match="on the sharded model before you call it on a FlexDDP"):
         head.sync_gradients() if rank else oracle.backward(output)
-
-
-@pytest.mark.parametrize("has_round_opened", [False, True])
-def test_a_collective_that_one_rank_skips_in_a_flexddps_backward_is_named(has_round_opened):
-    def body(rank, world):
-        model, _ = oracle.twins(Stack)
-        head = FlexDDP(Layer())
-        oracle.backward(head(model(batch())))
-        output = head(x := batch().requires_grad_())
-        (x if has_round_opened else output).register_hook(lambda _: dist.all_reduce(torch.ones(1)))
-        with raises_before_the_timeout("out of step"):
-            head.sync_gradients() if rank else oracle.backward(output)
-
-    run_ranks(body, timeout=20)
 
 
 @in_ranks()

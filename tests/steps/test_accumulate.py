@@ -224,6 +224,19 @@ def test_only_a_rank_that_ran_no_backward_may_step_without_scaling(build):
     run_ranks(body)
 
 
+@both_kinds
+def test_a_rank_whose_loss_is_an_unscaled_zero_may_step(build):
+    def body(rank, world):
+        (model, raw, _), scaler = build(), torch.amp.GradScaler("cpu")
+        for rows in accumulate(torch.nn.ModuleList([model]), batches(rank, 2)):
+            loss = loss_of(model, rows)
+            (torch.zeros((), requires_grad=True) if rank else scaler.scale(loss)).backward()
+        scaler.update(new_scale=4.0)
+        assert scaler.get_scale() == 4 and next(raw.parameters()).grad is not None
+
+    run_ranks(body)
+
+
 def test_a_rank_may_be_idle_for_one_of_two_models_with_a_scaler_each():
     def body(rank, world):
         trained = [(*replicated()[:2], torch.amp.GradScaler("cpu")) for _ in range(2)]

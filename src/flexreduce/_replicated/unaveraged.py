@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from flexreduce._C import Wrapper
 
 _FEWEST_REDUCED_ELEMENTS = 64  # A smaller reduction is taken for a metric.
+_MOST_REMEMBERED = 32
 _DRIFT = "so its gradients were not averaged, and the replicas drift if they are applied"
 _WARNINGS = {
     "bypass": "a backward on {rank} reached {name!r} outside the wrapper's forward, {drift}. Call "
@@ -47,19 +48,31 @@ def _gradient_state(parameter: torch.Tensor) -> tuple[int, int] | None:
     return None if gradient is None else (gradient._cdata, gradient._version)
 
 
-class _LocalGradients(NamedTuple):
+class _LocalGradient(NamedTuple):
+    """How things stood when this rank made a gradient of its own for a parameter."""
+
+    parameter: torch.Tensor
     source: str  # "bypass", "no_sync" or "grad".
+    version: int
+    gradient_state: tuple[int, int] | None
     was_round_due: bool
     rounds_opened: int
-    elements_when_reduced: int  # The user's count of reduced elements, once these are among them.
-    versions: dict[torch.Tensor, int]  # Of a sample of the parameters.
-    other_gradients: dict[torch.Tensor, Any]  # The state of each `.grad` that did not have these.
+    elements_when_reduced: int  # The user's count of reduced elements, once this is among them.
+
+    def is_in_grad(self) -> bool:
+        before = self.gradient_state if self.source == "grad" else None
+        return _gradient_state(self.parameter) not in (None, before)
+
+    def may_have_been_applied(self) -> bool:
+        # An update through `.data` does not show, so a cleared gradient counts too.
+        is_cleared = self.source == "bypass" and self.gradient_state and self.parameter.grad is None
+        return bool(is_cleared) or self.parameter._version != self.version
 
 
 class UnaveragedWatch:
     def __init__(self, core: "Wrapper", module: torch.nn.Module) -> None:
         self._core, self._module = core, module
-        self._local: _LocalGradients | None = None
+        self._local: list[_LocalGradient] = []
         self._rounds_at_no_sync_forward: int | None = None
         self._rounds_at_last_update: int | None = None
         self._warned: set[str] = set()
@@ -69,75 +82,77 @@ class UnaveragedWatch:
         self._rounds_at_no_sync_forward = self._core.rounds_opened
 
     def note_local_gradients(self, source: str, sample: list[torch.Tensor]) -> None:
-        self.check_for_update()
-        earlier, rounds = self._local, self._core.rounds_opened
+        rounds, is_due = self._core.rounds_opened, self._core.is_armed()
+        # To bypass the wrapper under `no_sync` is how a user says that a step is local.
+        if source == "no_sync" and self._rounds_at_no_sync_forward != rounds:
+            return
         if source == "grad":
+            self.check_for_update()
             # An optimizer such as AdaHessian applies these inside its step, where nothing shows it.
             if sample[0].grad is not None and sample[0].grad.grad_fn:
                 self._warn("second derivatives", sample[0])
-            if earlier:  # It has the state from before any `.grad` was written.
+            if self._still_local("bypass"):
                 return
-        elif source == "no_sync" and self._rounds_at_no_sync_forward != rounds:
-            return  # To bypass the wrapper under `no_sync` is how a user says that a step is local.
-        elif earlier and earlier.source == source == "bypass":
-            self._warn(source, sample[0])
-        _watches().add(self)
+        elif source == "bypass":
+            if self._still_local("bypass"):
+                self._warn(source, sample[0])
+            self._local = self._still_local("no_sync")  # It explains what is written to `.grad`.
         elements = sum(each.numel() for each in sample)
         # Gradients that are reduced by hand may be compressed.
         enough = min(elements, max(_FEWEST_REDUCED_ELEMENTS, elements // 100))
-        self._local = _LocalGradients(
-            source,
-            self._core.is_armed(),
-            rounds,
-            load().elements_reduced_by_user() + enough,
-            {each: each._version for each in sample},
-            {each: _gradient_state(each) for each in sample if source == "grad"},
-        )
+        reduced = load().elements_reduced_by_user() + enough
+        known = {each.parameter for each in self._still_local(source)}
+        self._local = self._local[-_MOST_REMEMBERED:] + [
+            _LocalGradient(p, source, p._version, _gradient_state(p), is_due, rounds, reduced)
+            for p in sample
+            if p not in known
+        ]
+        _watches().add(self)
 
     def check_for_update(self) -> None:
         """Finds an update that is over, which no `torch.optim.Optimizer` has announced."""
-        if not (local := self._still_local()) or local.source == "no_sync":
-            return
-        is_bypass = local.source == "bypass"
-        # An update through `.data` does not show, so cleared gradients may have been applied.
-        is_cleared = is_bypass and all(each.grad is None for each in local.versions)
-        if is_cleared or any(each._version != was for each, was in local.versions.items()):
-            self._local = None
-            if is_bypass or self._is_second_update():
-                self._warn(local.source, next(iter(local.versions)))
+        for local in self._still_local("bypass", "grad"):
+            if local.may_have_been_applied():
+                self._local = self._still_local("no_sync")
+                if local.source == "bypass" or self._is_second_update():
+                    self._warn(local.source, local.parameter)
+                return
 
     def check_step(self, optimizer: torch.optim.Optimizer) -> None:
         self._rounds_at_no_sync_forward = None
-        if not (local := self._still_local()):
+        if not (remembered := self._still_local("grad", "bypass", "no_sync")):
             return
         stepped = {each for group in optimizer.param_groups for each in group["params"]}
-        others = local.other_gradients
-        applied = [
-            each
-            for each in local.versions
-            if each in stepped and _gradient_state(each) not in (None, others.get(each))
-        ]
-        if not applied:
-            return
+        applied = [each for each in remembered if each.parameter in stepped and each.is_in_grad()]
+        written = [each for each in applied if each.source == "grad"]
         # A `.grad` that was there before may be a round's mean, which the user has only clipped.
-        if not all(map(others.get, applied)) or self._is_second_update():
-            if local.source == "grad" and local.was_round_due:
-                raise SyncError(
-                    f"{self._core.rank_name} is about to update {self._name_of(applied[0])!r} with "
-                    "a gradient from autograd.grad, which no backward has averaged. Nothing has "
-                    "been changed. Call model.sync_gradients() on every rank once .grad is "
-                    "written, or run these steps under no_sync() if they are meant to be local"
-                )
-            self._warn(local.source, applied[0])
-        self._local = None
-
-    def _still_local(self) -> _LocalGradients | None:
-        if (local := self._local) and (
-            self._core.rounds_opened != local.rounds_opened
-            or load().elements_reduced_by_user() >= local.elements_when_reduced
+        if (
+            written
+            and all(each.gradient_state for each in written)
+            and not self._is_second_update()
         ):
-            self._local = None
-        return self._local
+            applied = [each for each in applied if each.source != "grad"]
+        elif any(each.was_round_due for each in written):
+            raise SyncError(
+                f"{self._core.rank_name} is about to update {self._name_of(written[0].parameter)!r} "
+                "with a gradient from autograd.grad, which no backward has averaged. Nothing has "
+                "been changed. Call model.sync_gradients() on every rank once .grad is written, or "
+                "run these steps under no_sync() if they are meant to be local"
+            )
+        if applied or written:
+            self._local = []
+        if applied:
+            self._warn(applied[0].source, applied[0].parameter)
+
+    def _still_local(self, *sources: str) -> list[_LocalGradient]:
+        if self._local:
+            rounds, reduced = self._core.rounds_opened, load().elements_reduced_by_user()
+            self._local = [
+                each
+                for each in self._local
+                if each.rounds_opened == rounds and reduced < each.elements_when_reduced
+            ]
+        return [each for each in self._local if each.source in sources]
 
     def _is_second_update(self) -> bool:
         """Notes an update, and returns whether there has been another since the last round."""

@@ -134,7 +134,8 @@ class Accumulation(Generic[Batch]):
 
     def _finish(self, failure: str) -> None:
         has_run_backward = any(part.has_run_backward for part in self._parts)
-        grad_scalers.note_end_of_loop(self._models[0], has_run_backward)
+        for model in self._models:
+            grad_scalers.note_end_of_loop(model, has_run_backward)
         errors: list[SyncError] = []
 
         def attempt(step: Callable[..., None], *arguments: Any) -> None:

@@ -29,7 +29,7 @@ class Part(Protocol):
 
     @property
     def has_run_backward(self) -> bool:
-        """Whether this rank has run one through it in the loop."""
+        """Whether this rank has run one through it in the loop. A constant loss does not count."""
 
     def finish(self, failure: str) -> None:
         """Completes the gradients. `failure` is empty unless this rank has failed."""

@@ -54,7 +54,10 @@ class ReplicatedPart:
 
     @property
     def has_run_backward(self) -> bool:
-        return self.has_undivided_gradients or self._core.rounds_opened > self._rounds_before
+        has_had_round = self._core.rounds_opened > self._rounds_before
+        return self.has_undivided_gradients or (
+            has_had_round and not self._core.take_round_of_constant_loss()
+        )
 
     def finish(self, failure: str) -> None:
         if self._total_weight and self._core.rounds_opened == self._rounds_before:

@@ -103,6 +103,8 @@ class ShardedBackward:
                     node.register_prehook(functools.partial(_set_running_call, call))
                 )
                 self._hooks.append(node.register_hook(functools.partial(_set_running_call, None)))
+        for module in entered if self._trains else ():
+            module.models.has_run_backward = True
         if distributed := {leaf for leaf in leaves if isinstance(leaf, DTensor)}:
             self._hooks += hook_gradients_of_shards(on_all_meshes, tensors, distributed)
         if is_outermost and self._trains:
@@ -142,7 +144,6 @@ class ShardedBackward:
         model, phase = module.model, module.models.negotiator.phase
         own_pass = self._passes.setdefault(module.models, BackwardPass(module.models))
         own_pass.reached[model.key] = model
-        module.models.has_run_backward |= bool(self._trains)
         if phase is Phase.BACKWARD or (phase is Phase.FORWARD and not self._trains):
             return  # In the second case the model calls `autograd.grad` in its forward.
         has_sync_on = self._trains and any(unit.reduce_grads for unit in module.units_below)

@@ -127,9 +127,11 @@ class MeshModels:
                 unit.drop_gathered_copy()
 
     def exchange_between_passes(self, line: str, call: str) -> Sequence[str]:
-        """Serves until all ranks have come. A stall report says that this one is in `call`."""
+        """Serves until all ranks have come to this `call`, which errors and stall reports name."""
         self.channel.waiting.call = call
-        self._meet_outside_pass(Request(Phase.OUTSIDE, Need.COLLECTIVE, labels=[_OUTSIDE]))
+        self._meet_outside_pass(
+            Request(Phase.OUTSIDE, Need.COLLECTIVE, subject=call, labels=[call])
+        )
         self.channel.waiting.call = None
         return self.channel.exchange(line)
 
