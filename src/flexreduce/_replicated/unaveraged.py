@@ -133,11 +133,12 @@ class UnaveragedWatch:
         ):
             applied = [each for each in applied if each.source != "grad"]
         elif any(each.was_round_due for each in written):
+            name = self._name_of(written[0].parameter)
             raise SyncError(
-                f"{self._core.rank_name} is about to update {self._name_of(written[0].parameter)!r} "
-                "with a gradient from autograd.grad, which no backward has averaged. Nothing has "
-                "been changed. Call model.sync_gradients() on every rank once .grad is written, or "
-                "run these steps under no_sync() if they are meant to be local"
+                f"{self._core.rank_name} is about to update {name!r} with a gradient from "
+                "autograd.grad, which no backward has averaged. Nothing has been changed. Call "
+                "model.sync_gradients() on every rank once .grad is written, or run these steps "
+                "under no_sync() if they are meant to be local"
             )
         if applied or written:
             self._local = []
