@@ -53,7 +53,7 @@ def report_memory() -> None:
 
 
 def report_products() -> None:
-    """Each runs for long enough to reach the card's power limit, as it would in training."""
+    """Each is repeated many times, since a card may slow down under a lasting load."""
     for name in ("dense", "small"):
         work = WORKLOADS[name]
         for outputs in (work.width // 4, work.width, work.hidden, work.vocabulary):

@@ -125,12 +125,8 @@ Fault explain_conflict(Wrapper& own, const TurnRequest& request, int wanted,
   own.reducer.communicate([&] {
     Channel& channel = own.connection->channel();
     if ((fault = channel.fault_of_lowest_rank(failure))) return;
-    const auto lowest_rank_with = [&](const Bits& set) {
-      return *channel.from_lowest_rank(set[wanted] ? std::optional(channel.ranks.my_name())
-                                                   : std::nullopt);
-    };
-    const std::string asker = lowest_rank_with(request.rounds);
-    const std::string other = lowest_rank_with(request.not_ready);
+    const std::string asker = channel.lowest_rank_where(request.rounds[wanted]);
+    const std::string other = channel.lowest_rank_where(request.not_ready[wanted]);
     fault.emplace(Fault::kRefused,
                   c10::str(asker, " is synchronising wrapper ", wanted,
                            ", in order of construction, while ", other,

@@ -306,9 +306,12 @@ std::vector<at::Tensor> Wrapper::end_backward(bool has_had_round) {
   }
   reducer.end_no_sync_backward();
   if (join) join->end_backward();
+  if (local_accumulations_.empty()) return {};
+  const std::set<int> ids(local_accumulations_.begin(), local_accumulations_.end());
+  local_accumulations_.clear();
   const Wrappers wrappers = all_wrappers();
   std::vector<at::Tensor> reached;
-  for (int id : std::exchange(local_accumulations_, {})) {
+  for (int id : ids) {
     Parameter& parameter = reducer.registry().all()[id];
     parameter.note_if_gradient_is_unshared();
     // Another wrapper may average a parameter that it shares with this one.

@@ -221,7 +221,7 @@ def test_a_drift_warns_once(mistake, update):
         bypass(model, index)
 
     for index, (text,) in enumerate(warnings_of(step, update)):
-        assert f"rank {index} reached 'layers." in text and "sync_gradients()" in text
+        assert f"rank {index} reached 'layers.0.weight'" in text and "sync_gradients()" in text
 
 
 @scenario()
