@@ -88,7 +88,7 @@ test-torch: .venv-$(TORCH)/.ready-core
 
 .venv-%/.ready-core: pyproject.toml
 	$(PYTHON) -m venv .venv-$*
-	.venv-$*/bin/python -m pip install -q torch==$* ninja numpy expecttest pytest pytest-timeout pytest-xdist
+	.venv-$*/bin/python -m pip install -q torch==$* numpy expecttest pytest pytest-timeout pytest-xdist
 	touch $@
 
 .PRECIOUS: .venv-%/.ready-core
@@ -107,7 +107,7 @@ test-emulated: $(EMULATED_VENV)/.ready-trainer
 jobs-emulated: $(EMULATED_VENV)/.ready-core
 	EMULATOR_CARDS=8 $(EMULATED) python -m jobs.check $(or $(ARGS),0 500)
 
-# Offline, in the Python that is already there, which needs only torch, ninja and pytest.
+# Offline, in the Python that is already there, which needs only torch and pytest.
 test-gpu:
 	tests/gpu/run.sh $(PYTHON) $(RESULTS) $(ARGS)
 

@@ -4,9 +4,7 @@ import ctypes
 import os
 import sys
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 import torch
@@ -77,30 +75,17 @@ def answer_of(built):
     return ctypes.CDLL(built).answer()
 
 
-def test_an_edited_header_recompiles_only_what_includes_it(sources, tmp_path):
-    def times():
-        return {path.name: path.stat().st_mtime_ns for path in tmp_path.glob("home/**/*.o")}
-
+def test_an_edited_header_is_compiled(sources):
     assert answer_of(_build.build(sources)) == 1
-    before = times()
     (sources / "answer.h").write_text("constexpr int kAnswer = 2;\n")
     assert answer_of(_build.build(sources)) == 2
-    assert [name for name, made in times().items() if made != before[name]] == ["bindings.o"]
 
 
-def test_objects_from_a_node_with_a_faster_clock_are_not_taken_for_current(
-    sources, tmp_path, monkeypatch
-):
-    _build.build(sources)
-    write_bytes = Path.write_bytes
-
-    def write_a_minute_ago(path, content):
-        write_bytes(path, content)
-        os.utime(path, (time.time() - 60, time.time() - 60))
-
-    monkeypatch.setattr(Path, "write_bytes", write_a_minute_ago)
-    (sources / "answer.h").write_text("constexpr int kAnswer = 2;\n")
-    assert answer_of(_build.build(sources)) == 2
+def test_a_compilers_error_is_shown_and_leaves_no_files(sources, tmp_path):
+    (sources / "other.cpp").write_text("int other() { return undeclared; }\n")
+    with pytest.raises(BuildError, match=r"other\.cpp.*undeclared"):
+        _build.build(sources)
+    assert {path.suffix for path in tmp_path.glob("home/**/*") if path.is_file()} == {".lock"}
 
 
 def test_nodes_whose_locks_are_their_own_leave_each_others_builds_alone(tmp_path, monkeypatch):
@@ -108,22 +93,15 @@ def test_nodes_whose_locks_are_their_own_leave_each_others_builds_alone(tmp_path
     started, finished = threading.Event(), threading.Event()
 
     def slowly(draft):
-        with cache.borrow_folder(tmp_path / "objects") as folder:
-            (folder / "part").write_text("slow")
-            started.set()
-            assert finished.wait(60)
-            draft.write_text((folder / "part").read_text())
+        draft.write_text("slow")
+        started.set()
+        assert finished.wait(60)
         assert draft.read_text() == "slow"
-
-    def quickly(draft):
-        with cache.borrow_folder(tmp_path / "objects") as folder:
-            (folder / "part").write_text("quick")
-            draft.write_text("quick")
 
     with ThreadPoolExecutor(1) as other_node:
         slow = other_node.submit(cache.produce, tmp_path / "built", slowly)
         assert started.wait(60)
-        cache.produce(tmp_path / "built", quickly)
+        cache.produce(tmp_path / "built", lambda draft: draft.write_text("quick"))
         finished.set()
         assert slow.result().read_text() == "quick"
 

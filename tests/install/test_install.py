@@ -35,7 +35,6 @@ def install(source, folder):
     (packages,) = folder.glob("env/lib/*/site-packages")
     (packages / "borrowed.pth").write_text(site.getsitepackages()[0])
     python = folder / "env/bin/python"
-    run(python, "-m", "pip", "install", "--ignore-installed", "ninja", env={"PYTHONPATH": ""})
     run(python, "-m", "pip", "install", source, cwd=folder, env={"PYTHONPATH": ""})
     assert (packages / "flexreduce/py.typed").exists() and (packages / "flexreduce/_C.pyi").exists()
     assert not list(packages.glob("torch*"))

@@ -15,7 +15,7 @@ def _make(file_name, source, make_units, flags=()):
     builder = Builder(toolchain.require_compiler(), [*toolchain.user_flags(), *flags])
     key = _build.cache.digest(_build._stamp(files), units, builder, str(toolchain.TORCH_ROOT))
     target = _build.cache.writable_cache() / "extras" / key / file_name
-    return _build.cache.produce(target, partial(builder.make, file_name, files, units))
+    return _build.cache.produce(target, partial(builder.make, files, units))
 
 
 def _as_one_unit(patterns, files, own):

@@ -10,10 +10,6 @@
 #include "kernels/cuda/cuda_library.h"
 #include "kernels/element_types.h"
 
-// Whatever is embedded below is included too, so that an edit to it compiles this file again.
-#include "kernels/cuda/pack_kernel.h"
-#include "kernels/grid.h"
-
 // Defines `name` as the text of a file in csrc/.
 #define FLEXREDUCE_EMBED(name, path)                          \
   asm(".pushsection .rodata\n" #name ": .incbin \"csrc/" path \

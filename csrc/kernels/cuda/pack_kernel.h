@@ -2,8 +2,6 @@
 // that kernels/grid.h takes from the standard library and from c10.
 #pragma once
 
-#ifdef __CUDACC_RTC__
-
 using int32_t = int;
 using int64_t = long;
 using uintptr_t = unsigned long;
@@ -66,5 +64,3 @@ __global__ void __launch_bounds__(grid::kThreads)
 }
 
 }  // namespace flexreduce
-
-#endif

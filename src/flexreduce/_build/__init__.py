@@ -66,8 +66,7 @@ def build(root: Path | None = None) -> Path:
     def make(draft: Path) -> None:
         started = time.monotonic()
         _say(f"compiling for torch {toolchain.abi()[0]}, once, into {home} (a minute or two)")
-        builder = Builder(compiler, toolchain.user_flags())
-        builder.make("extension", files, group_into_units(files), draft)
+        Builder(compiler, toolchain.user_flags()).make(files, group_into_units(files), draft)
         _say(f"compiled in {time.monotonic() - started:.0f} s")
 
     try:

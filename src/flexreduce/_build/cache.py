@@ -85,7 +85,6 @@ def _locked(path: Path) -> Iterator[None]:
 
 def _scratch_beside(target: Path) -> tempfile.TemporaryDirectory[str]:
     """A folder of this process's own. Only age shows that another's was left by a killed build."""
-    target.parent.mkdir(parents=True, exist_ok=True)
     for other in target.parent.glob(".scratch-*"):
         with contextlib.suppress(OSError):
             if time.time() - other.stat().st_mtime > _ABANDONED_SECONDS:
@@ -93,25 +92,6 @@ def _scratch_beside(target: Path) -> tempfile.TemporaryDirectory[str]:
     return tempfile.TemporaryDirectory(
         prefix=".scratch-", dir=target.parent, ignore_cleanup_errors=True
     )
-
-
-@contextlib.contextmanager
-def borrow_folder(home: Path) -> Iterator[Path]:
-    """Renames `home` away for this process's sole use, and back at the end.
-
-    A process that finds it missing gets an empty folder.
-    """
-    with _scratch_beside(home) as scratch:
-        folder = Path(scratch) / home.name
-        try:
-            home.rename(folder)
-        except OSError:
-            folder.mkdir(exist_ok=True)
-        try:
-            yield folder
-        finally:
-            with contextlib.suppress(OSError):  # Another process has put its own folder there.
-                folder.rename(home)
 
 
 def produce(target: Path, make: Callable[[Path], object]) -> Path:
