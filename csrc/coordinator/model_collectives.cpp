@@ -47,6 +47,22 @@ void count_elements(const c10::IValue& argument) {
   }
 }
 
+// A backend tells the allocator of its stream by the address of a tensor's storage, and torch's
+// cudaMallocAsync allocator raises unless it has handed out that very address.
+void replace_leases(c10::IValue& argument) {
+  if (argument.isList()) {
+    const c10::List<c10::IValue> list = argument.toList();
+    for (size_t at = 0; at < list.size(); ++at) {
+      c10::IValue element = list.get(at);
+      replace_leases(element);
+      list.set(at, std::move(element));
+    }
+  } else if (argument.isTensor() && argument.toTensor().is_cuda()) {
+    const BucketStorage* const lender = BucketStorage::lender_of(argument.toTensor());
+    if (lender) argument = lender->as_part_of_buffer(argument.toTensor());
+  }
+}
+
 // Gloo makes the host wait, even for tensors on a GPU.
 bool is_queued_on_device(c10d::ProcessGroup& group, c10::DispatchKeySet keys) {
   for (const c10::Device device : group.getDeviceTypes()) {
@@ -75,6 +91,7 @@ void around_collective(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
     is_wrappers_own ? launch.ends_with(work) : launch.ends_with_callers_work(work);
   };
   if (is_wrappers_own) return redispatch_in_flight();
+  std::for_each(stack->end() - op.schema().arguments().size(), stack->end(), replace_leases);
 
   const std::string& name = op.schema().name();
   const bool will_block = is_synchronous && !is_on_device && !keys.has(c10::DispatchKey::Meta);

@@ -1,5 +1,7 @@
 #include "gradients/bucket_storage.h"
 
+#include <ATen/ops/from_blob.h>
+
 namespace flexreduce {
 
 BucketStorage::BucketStorage(const Bucket& bucket, at::Tensor flat)
@@ -66,6 +68,17 @@ const BucketStorage* BucketStorage::lender_of(const at::Tensor& tensor) {
   const c10::DataPtr& memory = tensor.storage().data_ptr();
   if (memory.get_deleter() != end_lease) return nullptr;
   return static_cast<Lease*>(memory.get_context())->buffer.get();
+}
+
+at::Tensor BucketStorage::as_part_of_buffer(const at::Tensor& leased) const {
+  const int64_t slot_start = static_cast<const char*>(leased.storage().data()) - values_;
+  return at::for_blob(values_, leased.sizes())
+      .strides(leased.strides())
+      .storage_offset(slot_start / leased.element_size() + leased.storage_offset())
+      .deleter([leased](void*) {})
+      .options(leased.options())
+      .target_device(leased.device())
+      .make_tensor();
 }
 
 void BucketStorage::note_recorded_stream(const at::Tensor& leased, c10::Stream stream) {

@@ -31,6 +31,8 @@ class BucketStorage : public std::enable_shared_from_this<BucketStorage> {
   // The buffer that a tensor is a lease of, or null.
   static const BucketStorage* lender_of(const at::Tensor& tensor);
 
+  // The elements of a lease, in a storage that begins where the buffer does. It keeps the lease.
+  at::Tensor as_part_of_buffer(const at::Tensor& leased) const;
   // The user has called `record_stream` on a lease: that stream may read it after it is freed.
   static void note_recorded_stream(const at::Tensor& leased, c10::Stream stream);
   // The streams that were recorded for leases that have ended. The next write must follow them.

@@ -4,6 +4,7 @@ import sys
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 
 from flexreduce import FlexDDP, accumulate
@@ -88,8 +89,26 @@ def copy_gradients_on_a_slow_stream(rank, world):
         assert_gradients(subject.twin, means)
 
 
+def pass_gradients_to_collectives(rank, world):
+    """The backend tells the allocator of its own stream, without calling `record_stream`."""
+    subject = Subject(rank, world)
+    subject.check_steps()
+    gradients = [parameter.grad for parameter in subject.raw.parameters()]
+    means = [gradient.clone() for gradient in gradients]
+    handles = [dist.all_reduce(gradient, async_op=True) for gradient in gradients]
+    for handle, gradient, mean in zip(handles, gradients, means, strict=True):
+        handle.wait()
+        assert torch.equal(gradient, world * mean)
+        if dist.get_backend() == "nccl":  # Gloo sends no CUDA tensors.
+            dist.recv(gradient.zero_(), 0) if rank else dist.send(gradient, 1)
+        gathered = [torch.empty_like(mean) for _ in range(world)]
+        dist.all_gather(gathered, gradient)
+        assert all(torch.equal(each, world * mean) for each in gathered)
+    subject.check_steps()
+
+
 @pytest.mark.parametrize("allocator", ["native", "cudaMallocAsync"])
-def test_record_stream_protects_a_gradient(allocator):
+def test_other_streams_may_use_a_gradient(allocator):
     """torch chooses its allocator when it is imported, so this needs a process of its own."""
     chosen = {"PYTORCH_CUDA_ALLOC_CONF": f"backend:{allocator}"}
     assert f"passed with {allocator}" in launch.run(sys.executable, __file__, env=chosen)
@@ -162,6 +181,7 @@ def test_a_whole_step_is_captured_in_a_graph():
 
 
 if __name__ == "__main__":
-    # The NCCL backend of torch 2.16 does not work with cudaMallocAsync.
     on_devices(copy_gradients_on_a_slow_stream, Setup("gloo", 1))
+    # The NCCL backend of torch 2.16 does not work with cudaMallocAsync.
+    on_devices(pass_gradients_to_collectives, GLOO if torch.__version__ >= "2.15" else TWO_RANKS)
     print("passed with", torch.cuda.get_allocator_backend())
