@@ -177,7 +177,7 @@ void Reducer::start_round(double divisor, HoldReason reason) {
 void Reducer::before_accumulating(int id, bool has_user_hook) {
   if (id >= 2) __builtin_prefetch(&registry_.all()[id - 2]);  // Gradients mostly come in reverse.
   Parameter& parameter = registry_.all()[id];
-  if (parameter.divided_grad) scaled_means_.undo_division(parameter);
+  if (parameter.division) scaled_means_.undo_division(parameter);
   if (open_ && parameter.index >= 0) {
     communicate([&] { open_->round.begin_accumulating(parameter.index); });
     open_->mover.before_accumulating(parameter, has_user_hook && !is_capturing_);

@@ -154,6 +154,8 @@ bool Wrapper::take_constant_loss() {
     if (forward != ForwardKind::kSynchronising || (!is_armed() && !is_sync_enabled())) return false;
   } else if (all_wrappers().size() > 1 || !is_sync_enabled() || !is_in_step_without_round()) {
     return false;  // The forward may have been skipped too, but then nothing says whose it was.
+  } else {
+    round_of_zero_without_forward_ = rounds_opened_ + 1;
   }
   open_round(RoundKind::kSyncGradients, HoldReason::kNoBackward);
   rounds_at_constant_loss_ = rounds_opened_;
@@ -189,6 +191,11 @@ void Wrapper::open_round_in_backward(RoundKind kind, Opening opening) {
   // If a constant loss stood in for this backward by mistake, the peers have gone on, and all
   // raise.
   if (rounds_at_constant_loss_ == rounds_opened_) kind = RoundKind::kRepeat;
+  auto& parameters = reducer.registry().all();
+  if (round_of_zero_without_forward_ == rounds_opened_ &&
+      std::any_of(parameters.begin(), parameters.end(), std::mem_fn(&Parameter::is_grad_a_mean))) {
+    reducer.warn_of_unused_stand_in();
+  }
   const bool accepts_late_gradients = !has_comm_hook() && !is_deterministic();
   if (opening != Opening::kInOutermostTask) {
     open_round(kind, HoldReason::kInnerBackward);
@@ -247,6 +254,9 @@ void Wrapper::start_round_at_close(const TurnRequest& merged) {
   const bool could_have_started =
       allows_launching(hold_reason_) && hold_reason_ != HoldReason::kInnerBackward;
   if (could_have_started) hold_reason_ = HoldReason::kOtherWrapper;
+  // Since this round opened, another wrapper's may have divided an expert that both have.
+  for (Parameter& parameter : reducer.registry().all())
+    reducer.scaled_means().undo_division(parameter);
   start_round(merged);
 }
 

@@ -3,6 +3,9 @@
 #include <ATen/ops/empty_strided.h>
 #include <c10/util/strides.h>
 
+#include <map>
+#include <mutex>
+
 #include "weak_tensor.h"
 
 namespace flexreduce {
@@ -66,6 +69,23 @@ at::Tensor Signature::plain(const at::Tensor& gradient) const {
 
 at::Tensor Signature::empty() const {
   return at::empty_strided(sizes, strides, c10::TensorOptions(dtype).device(device));
+}
+
+std::shared_ptr<Division> Division::of(const at::Tensor& parameter) {
+  // These are never destroyed, since autograd's threads may outlive the statics.
+  static auto& mutex = *new std::mutex;
+  static auto& known = *new std::map<WeakTensor, std::weak_ptr<Division>>;
+  const std::lock_guard lock(mutex);
+  const WeakTensor key(parameter.getIntrusivePtr());
+  std::shared_ptr<Division> division = known[key].lock();
+  if (division) return division;
+  division.reset(new Division, [key](Division* ended) {
+    delete ended;
+    const std::lock_guard lock(mutex);
+    if (known[key].expired()) known.erase(key);
+  });
+  known[key] = division;
+  return division;
 }
 
 void Parameter::note_if_gradient_is_unshared() {

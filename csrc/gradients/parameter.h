@@ -40,6 +40,14 @@ inline bool has_own_memory(const at::Tensor& tensor) {
   return tensor.has_storage() && !is_subclass(tensor);
 }
 
+// What `ScaledMeans` knows of a parameter's `.grad`. All wrappers that have the parameter share it.
+struct Division {
+  static std::shared_ptr<Division> of(const at::Tensor& parameter);
+
+  std::optional<WeakTensor> divided_grad;  // As a round left it.
+  bool is_in_weighted_step = false;
+};
+
 struct Parameter {
   enum Presence {
     kInModule,
@@ -76,8 +84,7 @@ struct Parameter {
   bool is_fresh = false;   // Autograd made `.grad`, and may share its memory with other tensors.
   bool is_kept_by_user = false;  // The user keeps old gradients of it, which must not pin buckets.
   std::optional<int64_t> version_as_mean;  // Of `.grad`, as the last round left it.
-  // `.grad` as a round left it, if another round would not leave that as it is. See `ScaledMeans`.
-  std::optional<WeakTensor> divided_grad;
+  std::shared_ptr<Division> division;      // Null unless it is an expert, or is in a weighted step.
   int64_t accumulations_under_hook = 0;
   Signature signature;
   std::string name;

@@ -3,8 +3,9 @@
 // A round sums what all holders have, and divides. Equal means come through that unchanged only if
 // the divisor is the number of holders, which it is not for an expert or in a weighted step. So
 // such a mean is multiplied by the divisor over that number, just before anything is added to it or
-// it is sent again. A mean that has been edited in place is still one. A tensor that the user has
-// put in its place counts as this rank's own gradient.
+// it is sent again. A mean that has been edited in place is still one. So is a tensor that the
+// user has put in its place during a weighted step. At other times that is this rank's own
+// gradient.
 #pragma once
 
 #include "gradients/registry.h"
@@ -14,38 +15,50 @@ namespace flexreduce {
 
 class ScaledMeans {
  public:
-  ScaledMeans(Registry& registry, const Group& group) : registry_(registry), group_(group) {}
+  ScaledMeans(Registry& registry, const Group& group) : registry_(registry), group_(group) {
+    for (Parameter& parameter : registry.all()) {
+      if (registry.experts().find(parameter.index))
+        parameter.division = Division::of(parameter.tensor);
+    }
+  }
 
   // The divisor of a weighted step, from now on. What `.grad` holds is to stay a mean over ranks.
   void begin_weighted_step(double total_weight) {
     total_weight_ = total_weight;
     for (Parameter& parameter : registry_.all()) {
-      if (!holds_divided_grad(parameter)) scale(parameter, total_weight / group_.size());
+      parameter.division = Division::of(parameter.tensor);
+      if (!parameter.division->is_in_weighted_step && !holds_divided_grad(parameter)) {
+        parameter.division->divided_grad.reset();
+        scale(parameter, total_weight / group_.size());
+      }
+      parameter.division->is_in_weighted_step = true;
     }
   }
   void end_weighted_step() {
     total_weight_.reset();
     for (Parameter& parameter : registry_.all()) {
-      if (!registry_.experts().find(parameter.index)) parameter.divided_grad.reset();
+      if (parameter.division) parameter.division->is_in_weighted_step = false;
+      if (!registry_.experts().find(parameter.index)) parameter.division.reset();
     }
   }
   std::optional<double> total_weight() const { return total_weight_; }
-  bool is_needed() const { return total_weight_ || registry_.experts().any(); }
 
+  bool is_needed() const { return total_weight_ || registry_.experts().any(); }
   void note_round() {
     for (int index = 0; is_needed() && index < registry_.size(); ++index) {
       Parameter& parameter = registry_[index];
       if (parameter.whole_grad().defined() && (total_weight_ || registry_.experts().find(index))) {
-        parameter.divided_grad.emplace(parameter.whole_grad().getIntrusivePtr());
+        if (!parameter.division) parameter.division = Division::of(parameter.tensor);
+        parameter.division->divided_grad.emplace(parameter.whole_grad().getIntrusivePtr());
       }
     }
   }
-
   static bool holds_divided_grad(Parameter& parameter) {
-    return parameter.divided_grad && parameter.divided_grad->_unsafe_get_target() ==
-                                         parameter.whole_grad().unsafeGetTensorImpl();
+    const Division* const division = parameter.division.get();
+    return division && division->divided_grad &&
+           (division->is_in_weighted_step || division->divided_grad->_unsafe_get_target() ==
+                                                 parameter.whole_grad().unsafeGetTensorImpl());
   }
-
   // It runs on the current stream.
   void undo_division(Parameter& parameter) {
     if (holds_divided_grad(parameter)) {
@@ -53,7 +66,7 @@ class ScaledMeans {
       const int holders = group_.size_in(expert ? expert->partition : 0);
       scale(parameter, total_weight_.value_or(group_.size()) / holders);
     }
-    parameter.divided_grad.reset();
+    if (parameter.division) parameter.division->divided_grad.reset();
   }
 
  private:

@@ -4,6 +4,28 @@
 
 namespace flexreduce {
 
+// Takes the GIL, and keeps Dynamo from compiling what is called meanwhile. It would do that to
+// every Python function that runs inside a compiled one, as a backward may.
+class InPython {
+ public:
+  InPython() : dynamos_callback_(set_eval_frame()(pybind11::none())) {}
+  InPython(const InPython&) = delete;
+  ~InPython() { set_eval_frame()(dynamos_callback_); }
+
+ private:
+  static pybind11::handle set_eval_frame() {
+    static pybind11::handle function;  // The GIL guards it.
+    if (!function) {
+      const pybind11::object dynamo = pybind11::module_::import("torch._C").attr("_dynamo");
+      function = pybind11::object(dynamo.attr("eval_frame").attr("set_eval_frame")).release();
+    }
+    return function;
+  }
+
+  const pybind11::gil_scoped_acquire gil_;
+  const pybind11::object dynamos_callback_;
+};
+
 // A Python object that may be called and destroyed on any thread, with or without the GIL.
 class PythonObject {
  public:
@@ -16,7 +38,7 @@ class PythonObject {
 
   template <class Result = void, class... Arguments>
   Result call(const char* method, const Arguments&... arguments) const {
-    const pybind11::gil_scoped_acquire gil;
+    const InPython in_python;
     // Entering Python also runs its signal handlers, which is how Ctrl-C ends a wait.
     return object.attr(method)(arguments...).template cast<Result>();
   }

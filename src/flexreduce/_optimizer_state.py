@@ -75,22 +75,39 @@ def _add_placeholders(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
                 state_dict["state"][index] = state
 
 
-def _is_placeholder(state: dict[str, Any]) -> bool:
-    if "step" in state:
-        return bool(state["step"] == 0)
-    shards = [local_shard(v).flatten() for v in state.values() if isinstance(v, torch.Tensor)]
+def _is_zero(value: Any) -> bool:
+    """A placeholder has no sparse or quantized tensor, and those may lack the operator."""
+    if isinstance(value, torch.Tensor):
+        shard = local_shard(value)
+        return type(shard) is torch.Tensor and shard.layout == torch.strided and not shard.any()
+    return not isinstance(value, int | float) or value == 0
+
+
+def _is_negative_zeros(state: dict[str, Any]) -> bool:
+    if not all(map(_is_zero, state.values())):
+        return False
+    shards = (local_shard(v) for v in state.values() if isinstance(v, torch.Tensor))
     signed = [each.real for each in shards if each.is_floating_point() or each.is_complex()]
-    return (
-        any(each.numel() for each in signed)
-        and all(each.signbit().all() for each in signed)
-        and not any(each.any() for each in shards)
-    )
+    return any(each.numel() for each in signed) and all(each.signbit().all() for each in signed)
 
 
-def _remove_placeholders(optimizer: Optimizer) -> None:
-    for param, state in list(optimizer.state.items()):
-        if isinstance(state, dict) and state and _is_placeholder(state):
-            del optimizer.state[param]
+def _is_first_state(optimizer: Optimizer, group: dict[str, Any], param: torch.Tensor) -> bool:
+    """A warm restart sets `step` to 0 too, but it keeps its moments."""
+    state = optimizer.state[param]
+    if not _is_zero(state.get("step", 1)):
+        return False
+    first = initial_state(optimizer, group, param)
+    return all(_is_zero(value) for key, value in state.items() if _is_zero(first.get(key)))
+
+
+def _remove_placeholders(is_lazy: bool, optimizer: Optimizer) -> None:
+    """An optimizer that is not lazy has made its first state itself, and needs that."""
+    for group in optimizer.param_groups:
+        for param in group["params"]:
+            if isinstance(state := optimizer.state.get(param), dict) and (
+                _is_negative_zeros(state) or (is_lazy and _is_first_state(optimizer, group, param))
+            ):
+                del optimizer.state[param]
 
 
 def add_state_dict_hooks(optimizer: Optimizer) -> None:
@@ -98,13 +115,13 @@ def add_state_dict_hooks(optimizer: Optimizer) -> None:
     if optimizer in _HOOKED:
         return
     _HOOKED.add(optimizer)
-    # An optimizer that makes all its state in its constructor, as Adagrad does, needs none of this.
+    # Some optimizers make all their state in the constructor, as Adagrad does.
     is_known_to_be_lazy = type(optimizer).__module__.startswith("torch.optim.") and not isinstance(
         optimizer, torch.optim.Adagrad
     )
-    if is_known_to_be_lazy or not optimizer.state:
-        _remove_placeholders(optimizer)  # A plain `load_state_dict` may have come before the hooks.
-        optimizer.register_load_state_dict_post_hook(_remove_placeholders)
+    remove = functools.partial(_remove_placeholders, is_known_to_be_lazy or not optimizer.state)
+    remove(optimizer)  # A plain `load_state_dict` may have come before the hooks.
+    optimizer.register_load_state_dict_post_hook(remove)
     optimizer.register_state_dict_post_hook(_add_placeholders)
 
 

@@ -3,6 +3,7 @@
 import copy
 import os
 import random
+import re
 from contextlib import nullcontext
 from dataclasses import dataclass
 
@@ -47,11 +48,13 @@ class MicroBatch:
     body: str
 
 
-def draw_model(dice, world):
+def draw_model(dice, world, earlier):
     torch.manual_seed(dice.randrange(100))
     bare = Model(has_buffer=dice.random() < 0.3)
     raw = copy.deepcopy(bare)
-    if dice.random() < 0.4 and CAN_SHARD:
+    if earlier and isinstance(earlier[2], FlexDDP) and dice.random() < 0.4:
+        bare.layers[1], raw.layers[1] = earlier[0].layers[0], earlier[1].layers[0]
+    elif dice.random() < 0.4 and CAN_SHARD:
         mesh, reshards = device_mesh(dice.choice([None, None, 1, world])), dice.random() < 0.5
         for unit in (*raw.layers, raw):
             fully_shard(unit, mesh=mesh, reshard_after_forward=reshards)
@@ -98,6 +101,9 @@ def run_loop(models, batches, is_bare):
         elif batch.body != "forward only":
             loss.backward()
         if batch.body == "twice":
+            for parameter in models[batch.models[0]].parameters():
+                if parameter.grad is not None:
+                    parameter.grad = parameter.grad.clone()  # As `nan_to_num` would replace it.
             models[batch.models[0]](batch).backward()
         if batch.body == "raise after backward":
             run_out_of_memory()
@@ -112,7 +118,9 @@ def expected_gradients(bares, everyones, divisor):
 
 def run_job(seed, rank, world):
     dice = random.Random(seed)
-    drawn = [draw_model(dice, world) for _ in range(dice.choice([1, 1, 2]))]
+    drawn = [draw_model(dice, world, earlier=None)]
+    if dice.random() < 0.4:
+        drawn.append(draw_model(dice, world, drawn[0]))
     bares, raws, models = zip(*drawn, strict=True)
     regular_steps, kept = dice.choice([0, 5]), [{} for _ in models]
     for step in range(STEPS):
@@ -158,6 +166,8 @@ def train(seeds, rank, world):
         try:
             with our_warnings() as warned:
                 run_job(seed, rank, world)
-            assert all("been cleared" in text or "no rank made" in text for text in warned), warned
+            assert all(re.search("been cleared|no rank made|reads ahead", w) for w in warned), (
+                warned
+            )
         except BaseException as error:
             raise AssertionError(f"seed {seed}: {error}") from error

@@ -2,6 +2,7 @@
 
 import copy
 import math
+from contextlib import suppress
 from itertools import islice
 
 import pytest
@@ -145,6 +146,54 @@ def test_other_iterators_around_the_loop(rank, world):
         sum(loss_of(model, rows) for rows in accumulate(model, batches(rank, 1)))
     assert "dropped its iterator" in warned[0] and "after the loop is not divided" in warned[1]
     check_step(model, raw, bare)
+
+
+@both_kinds
+def test_a_prefetcher_that_reads_ahead_of_the_loop_gets_a_warning(build):
+    def ahead(iterable):
+        held = []
+        for each in iterable:
+            yield from held
+            held = [each]
+        yield from held
+
+    def body(rank, world):
+        model, *_ = build()
+        for wrap, warnings in [(lambda step: islice(step, 1, None), 0), (ahead, 2)]:
+            with our_warnings() as warned:
+                for _ in range(3):
+                    for rows in wrap(accumulate(model, batches(rank, 2))):
+                        loss_of(model, rows).backward()
+            assert ["Prefetch before accumulate()" in text for text in warned] == [True] * warnings
+
+    run_ranks(body)
+
+
+@both_kinds
+def test_an_error_that_is_caught_in_the_last_backward_fails_the_step_on_all_ranks(build):
+    def run_out_of_memory(_):
+        raise torch.OutOfMemoryError
+
+    def body(rank, world):
+        model, raw, bare = build()
+        with pytest.raises(PeerBackwardError, match="backward raised on rank 0"):
+            for rows in accumulate(model, batches(rank, 1 - rank)):
+                rows.requires_grad_().register_hook(run_out_of_memory)
+                with suppress(torch.OutOfMemoryError):
+                    loss_of(model, rows).backward()
+        check_step(model, raw, bare)
+
+    run_ranks(body, timeout=20)
+
+
+@oracle.in_ranks()
+def test_an_expert_that_two_wrappers_share_is_divided_once(rank, world):
+    alone = [dist.new_group([each]) for each in range(world)][rank]
+    expert = nn.Linear(1, 1, bias=False)
+    first, second = (FlexDDP(expert, expert_groups={expert: alone}) for _ in range(2))
+    for steps in (1, 2, 3):
+        (first(torch.ones(1)) + second(torch.ones(1))).backward()
+        assert expert.weight.grad == steps * 2 / world
 
 
 def test_under_flexddp_it_is_one_round_that_overlaps_the_last_backward(transport):

@@ -53,7 +53,8 @@ def test_a_backward_from_a_constant_counts_as_zeros(wrap):
                 with torch.no_grad():  # As for a reference policy.
                     model(text, False)
                 assert loss.requires_grad == has_image
-                (loss if has_image else CONSTANTS[step % 3](loss)).backward()
+                inputs = list(raw.projector.parameters()) if step > 5 and not has_image else None
+                (loss if has_image else CONSTANTS[step % 3](loss)).backward(inputs=inputs)
                 if has_image:
                     twin(text, True).backward()
             assert_mean_of_local(raw, twin)
@@ -107,6 +108,20 @@ def test_a_fresh_zero_that_was_not_meant_to_stand_in_is_an_error(rank, world):
 
 
 @oracle.in_ranks()
+def test_a_fresh_zero_that_no_update_follows_gets_a_warning(rank, world):
+    model = Subject(rank, world).model
+    for is_cleared in (True, False):
+        with our_warnings() as warned:
+            model.zero_grad()
+            (torch.zeros((), requires_grad=True) if rank else model(batch()).sum()).backward()
+            if is_cleared:
+                model.zero_grad(set_to_none=False)
+            model(batch()).sum().backward()
+        expected = [True] * (rank and not is_cleared)
+        assert ["rank 1 took a backward from a constant zero" in w for w in warned] == expected
+
+
+@oracle.in_ranks()
 def test_an_unrelated_backward_is_left_alone(rank, world):
     def zero():
         return torch.zeros((), requires_grad=True)
@@ -123,6 +138,7 @@ def test_an_unrelated_backward_is_left_alone(rank, world):
         lambda: (torch.ones((), requires_grad=True) - 1).backward(),
         lambda: torch.zeros(3, requires_grad=True).sum().backward(),
         lambda: torch.autograd.grad(2 * (leaf := zero()), leaf),
+        lambda: zero().backward(inputs=[nn.Parameter(torch.ones(3))]),
         on_another_thread,
     ]:
 

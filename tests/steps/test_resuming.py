@@ -35,9 +35,19 @@ class Anchored(torch.optim.Optimizer):
                 parameter.sub_(group["lr"] * (parameter.grad + parameter - anchor))
 
 
+class AnchoredAdam(torch.optim.Adam):
+    """It inherits a first state that is not its own, and counts steps for each row."""
+
+    def step(self, closure=None):
+        Anchored.step(self)
+        for parameter, state in self.state.items():
+            assert "exp_avg" not in state
+            state["step"] = state.get("step", torch.zeros(len(parameter))) + 1
+
+
 OPTIMIZERS = [
     *(torch.optim.AdamW, torch.optim.NAdam, torch.optim.Rprop, torch.optim.ASGD),
-    *(torch.optim.Adagrad, torch.optim.Adafactor, Anchored),
+    *(torch.optim.Adagrad, torch.optim.Adafactor, Anchored, AnchoredAdam),
     partial(torch.optim.SGD, lr=0.1, momentum=0.9, dampening=0.5),
 ]
 
@@ -73,6 +83,39 @@ def test_a_layer_that_was_never_used_takes_its_first_step_after_resuming(tmp_pat
                 torch.testing.assert_close(each.state_dict(), bare.state_dict(), msg=str(make))
 
     run_ranks(body)
+
+
+@oracle.in_ranks()
+def test_zeros_are_removed_from_an_optimizer_that_loads_before_its_first_step(rank, world):
+    torch.set_default_dtype(torch.float64)
+    bare = Stack()
+    model = FlexDDP(copy.deepcopy(bare))
+    reference, first = [(each, Anchored(each.parameters())) for each in (bare, model)]
+    for run in (reference, first):
+        take_step(*run, [0, 1])
+    by_name = get_state_dict(*first)[1]["state"]
+    state = {at: by_name[name] for at, (name, _) in enumerate(bare.named_parameters())}
+    resumed = model, Anchored(model.parameters())
+    resumed[1].load_state_dict({**first[1].state_dict(), "state": state})
+    for run in (reference, resumed):
+        take_step(*run, [0, 1, 3])
+    torch.testing.assert_close(model.module.state_dict(), bare.state_dict())
+
+
+@oracle.in_ranks()
+def test_a_warm_restart_keeps_its_moments_and_a_sparse_momentum_loads(rank, world):
+    model = FlexDDP(nn.Sequential(nn.Embedding(3, 2, sparse=True), nn.Linear(2, 2)))
+    table, layer = model.module
+    adam, sgd = torch.optim.Adam(layer.parameters()), torch.optim.SGD(table.parameters(), 0.1, 0.9)
+    model(torch.tensor([1])).sum().backward()
+    for optimizer in (adam, sgd):
+        optimizer.step()
+        saved = copy.deepcopy(optimizer.state_dict())
+        for state in saved["state"].values():
+            state.get("step", torch.ones(())).zero_()
+        optimizer.load_state_dict(saved)
+        torch.testing.assert_close(optimizer.state_dict()["state"], saved["state"])
+    assert adam.state[layer.bias]["exp_avg"].all()
 
 
 def test_a_momentum_that_is_really_zero_survives_loading():

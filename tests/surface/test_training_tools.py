@@ -1,6 +1,7 @@
 """Optimizers, clipping, mixed precision and torch.compile, on changing graphs."""
 
 import copy
+import time
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
-from flexreduce import FlexDDP
+from flexreduce import FlexDDP, accumulate
 from support import cases
 from support.cases import Net, batch, mse, random_layers, reentrant
 from support.marks import slow
@@ -86,6 +87,27 @@ def test_compile_is_exact_on_a_changing_graph(is_outside, backend, monkeypatch):
         assert torch._dynamo.utils.counters["stats"]["unique_graphs"] >= 2
 
     run_ranks(body, timeout=400, deadline=400)
+
+
+def test_a_whole_step_may_be_compiled_while_a_rank_is_late(transport):
+    def body(rank, world):
+        model = FlexDDP(raw := nn.Linear(2, 1))
+
+        @torch.compile(backend="eager")
+        def step(x):
+            model(x).sum().backward()
+            for each in accumulate(model, [x, x]):
+                model(each).sum().backward()
+            model.sync_gradients()
+            return model.clip_grad_norm_(100)
+
+        for _ in range(3):
+            raw.zero_grad()
+            time.sleep(0.3 * rank)  # A long wait calls Python, which Dynamo must not compile.
+            assert step(torch.full((1, 2), 1.0 + rank)) == pytest.approx(22**0.5)
+            assert raw.weight.grad.tolist() == [[3, 3]]
+
+    run_ranks(body)
 
 
 class Wide(nn.Sequential):

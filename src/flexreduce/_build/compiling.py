@@ -61,5 +61,5 @@ class Builder:
         if done.returncode != 0:
             raise BuildError(
                 f"flexreduce did not compile.\n{done.stdout}{done.stderr}\n"
-                "`python -m flexreduce doctor` shows the tools in use; CXX chooses another compiler."
+                "`python -m flexreduce doctor` shows the compiler, and CXX chooses another."
             )

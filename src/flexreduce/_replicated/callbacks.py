@@ -24,6 +24,7 @@ def _warn(message: str) -> None:
 
 
 class _Reducer(Protocol):
+    rank: int
     buffers: ModuleBuffers
     parameters: ParameterTracker
     unaveraged: UnaveragedWatch
@@ -64,20 +65,15 @@ class Callbacks:
         while self.futures:
             self.futures.pop().wait()
 
-    # A compiled function may be calling backward, and dynamo would compile these too.
-
-    @torch._disable_dynamo
     def ranks_in_wrapper(self, group: torch.distributed.ProcessGroup) -> list[int]:
         if self._ranks is None or not is_registered(group):
             return []
         places = {rank: at for at, rank in enumerate(self._ranks)}
         return [places.get(rank, -1) for rank in global_ranks(group)]
 
-    @torch._disable_dynamo
     def confirm_parameters(self) -> None:
         self._reducer.parameters.confirm()
 
-    @torch._disable_dynamo
     def note_local_gradients(self, source: str, sample: list[torch.Tensor]) -> None:
         self._reducer.unaveraged.note_local_gradients(source, sample)
 
@@ -106,6 +102,14 @@ class Callbacks:
     def warn_unused_parameters(self) -> None:
         if self._is_first_rank and (unused := self._reducer.describe_unused()):
             _warn(unused)
+
+    def warn_unused_stand_in(self) -> None:
+        _warn(
+            f"rank {self._reducer.rank} took a backward from a constant zero, with no forward "
+            "before it, for the model's own, and no zero_grad() has followed. That is right if you "
+            "accumulate without no_sync(). If the zero was another module's loss, this rank is now "
+            "a round ahead, and gradients are wrong: skip the backward of an empty side loss."
+        )
 
     def warn_shared_memory_full(self) -> None:
         if self._is_first_rank:

@@ -6,7 +6,7 @@ import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
-from typing import Any, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -15,7 +15,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from flexreduce._steps.early_exit import is_left_normally
 from flexreduce._steps.parts import Part, parts_of
-from flexreduce._torch import grad_scalers
+from flexreduce._torch import engine, grad_scalers
 from flexreduce.errors import PeerBackwardError, RankLostError, SyncError
 
 Batch = TypeVar("Batch")
@@ -51,6 +51,8 @@ class Accumulation(Generic[Batch]):
     """What `accumulate` returns. `total_weight` is the sum of the weights on all ranks."""
 
     total_weight: float
+    # The process's rounds at the end of its last loop, if the first micro-batch had no backward.
+    _rounds_after_late_start: ClassVar[float] = math.inf
 
     def __init__(
         self,
@@ -86,12 +88,22 @@ class Accumulation(Generic[Batch]):
         return len(self._batches)
 
     def __iter__(self) -> Iterator[Batch]:
+        earlier, Accumulation._rounds_after_late_start = self._rounds_after_late_start, math.inf
+        if engine.count_rounds() > earlier:
+            _warn(
+                f"on rank {self._rank}, a backward came after the last loop of accumulate(), and "
+                "was not divided by the weights. If a prefetcher reads ahead of that loop, this is "
+                "its last micro-batch, and gradients are wrong. Prefetch before accumulate()"
+            )
+        has_started_late = False
         with ExitStack() as stack:
             for part, total in self._totals.items():
                 stack.enter_context(part.dividing_by(total))
             stack.enter_context(register_optimizer_step_pre_hook(self._refuse_optimizer_step))
             try:
                 for at, batch in enumerate(self._batches, start=1):
+                    if at == 2:
+                        has_started_late = not any(part.has_run_backward for part in self._parts)
                     if at == len(self._batches):
                         # Only one model may overlap, since ranks may reach the others in any order.
                         self._parts[0].before_last_micro_batch()
@@ -101,6 +113,8 @@ class Accumulation(Generic[Batch]):
                     self._leave_early(has_raised=not is_left_normally(sys._getframe().f_back))
                 raise
             self._finish(failure="")
+        if has_started_late:
+            Accumulation._rounds_after_late_start = engine.count_rounds()
         if self.total_weight and all(each.grad is None for each in self._parameters()):
             _warn(
                 "no rank made a gradient in this loop of accumulate(). That is as it should be if "
@@ -150,7 +164,8 @@ class Accumulation(Generic[Batch]):
         for part in self._parts:
             attempt(part.finish, failure)
         for part, total in self._totals.items():
-            attempt(self._agree_on_ending, part, total, failure)
+            # A rank that caught such an error in its last backward must end the step like the rest.
+            attempt(self._agree_on_ending, part, total, failure or next(map(str, errors), ""))
         if errors:
             raise errors[0]
 

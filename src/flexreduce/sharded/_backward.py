@@ -71,7 +71,6 @@ class ShardedBackward:
         on_all_meshes = Job.working_models()
         return [m for m in on_all_meshes if m.training_thread == self.thread or m in self._passes]
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def begin_call(
         self,
         tensors: tuple[Any, ...],
@@ -127,14 +126,13 @@ class ShardedBackward:
                 elif not parameters:  # The loss may be a constant of some other kind.
                     self._stands_in_for.append(models)
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def stand_in_for_awaited_backwards(self) -> None:
+    def stand_in_for_awaited_backwards(self, inputs: Sequence[Tensor]) -> None:
         """The loss is a fresh zero, so gradients that wait for this backward are reduced in it."""
         for models in self.concerned_models():
             if models.negotiator.phase is Phase.FORWARD:
                 continue
             for model in models.by_key.values():
-                if model.awaits_backward:
+                if model.awaits_backward and (not inputs or model.has_any_of(set(inputs))):
                     self.reach(ShardedModule.of(model.root))
 
     def reach(self, module: ShardedModule) -> None:
@@ -150,7 +148,6 @@ class ShardedBackward:
         reduces = has_sync_on and model.reduces_gradients
         own_pass.advance(Phase.BACKWARD if reduces else Phase.LOCAL_BACKWARD, model.key)
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def agree_to_overlap(self, group: dist.ProcessGroup) -> bool:
         """See [Note: Sharded models go first] in csrc/coordinator/sharded.h."""
         may_overlap = True
@@ -162,7 +159,6 @@ class ShardedBackward:
                 self._stands_in_for.append(models)  # Peers may have reached a model here.
         return may_overlap
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def close(self, has_failed: bool) -> None:
         if self.is_closed:
             return
@@ -191,7 +187,6 @@ class ShardedBackward:
         if errors:
             raise errors[0]
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def has_raised_on_all_of(self, group: dist.ProcessGroup) -> bool:
         ranks = frozenset(global_ranks(group))
         failed = (models for models, own_pass in self._passes.items() if own_pass.failures)

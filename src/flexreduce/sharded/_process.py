@@ -1,7 +1,4 @@
-"""What the whole process tells the sharded models of: backwards, collectives and optimizer steps.
-
-Dynamo must not trace these functions, which it would do when they run inside a compiled one.
-"""
+"""What the process tells the sharded models of: backwards, collectives and optimizer steps."""
 
 import functools
 import os
@@ -43,16 +40,13 @@ def _models_of_this_thread() -> list[MeshModels]:
 class _ShardedModels:
     """csrc/coordinator/sharded.h says when each method is called."""
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def new_backward(self) -> ShardedBackward:
         return ShardedBackward()
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def await_backward(self) -> bool:
         models = (model for each in _models_of_this_thread() for model in each.by_key.values())
         return any(model.awaits_backward for model in models)
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def before_collective(self, group: dist.ProcessGroup, operator: str) -> "ChannelClient | None":
         if AT_WORK.channel:
             return AT_WORK.channel.client_for(group)
@@ -66,7 +60,6 @@ class _ShardedModels:
             models.before_collective(group, name, place, phase)
         return None
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def before_wrapper_waits(self, group: dist.ProcessGroup) -> None:
         for models in _models_of_this_thread():
             models.before_wrapper_waits(group)
