@@ -65,6 +65,10 @@ def _add_placeholders(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
         # Options such as `amsgrad` give each group its own keys.
         examples = neighbours or [param for params in stepped for param in params]
         for param, index in zip(group["params"], packed["params"], strict=True):
+            if index in state_dict["state"]:
+                # Ranks gather the states in this order. One whose shard is empty has not seen that
+                # it loaded a placeholder, and so has that in another place.
+                state_dict["state"][index] = state_dict["state"].pop(index)
             if not param.requires_grad or optimizer.state.get(param):
                 continue
             state = initial_state(optimizer, group, param)

@@ -87,6 +87,20 @@ def test_plain_state_dict_of_an_optimizer_resumes_too():
     run_ranks(body)
 
 
+@oracle.in_ranks()
+def test_a_rank_with_an_empty_shard_of_a_placeholder_lists_states_in_one_order(rank, world):
+    def build():
+        model = Stack()
+        model.unused = torch.nn.Parameter(torch.ones(1, 2))
+        return model
+
+    model, bare = oracle.twins(build)
+    optimizers = [OPTIMIZERS["SGD"](each.parameters()) for each in (model, bare)]
+    take_step(model, bare, optimizers, with_all_layers, 0)
+    optimizers[0].load_state_dict(optimizers[0].state_dict())
+    assert list(optimizers[0].state_dict()["state"]) == [*range(len([*bare.parameters()]))]
+
+
 @pytest.mark.parametrize("kind", ["NAdam", "ASGD"])
 def test_optimizer_with_no_hooks_takes_the_first_step_of_an_unused_layer(kind):
     def whole(value):

@@ -3,6 +3,7 @@
 import copy
 import gc
 import weakref
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -12,7 +13,9 @@ from torch import nn
 from torch.distributed import fsdp
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
+import flexreduce
 from flexreduce import FlexDDP, fully_shard
 from flexreduce._torch.fsdp_unit import Unit
 from flexreduce.sharded._channel import MeshChannel
@@ -22,6 +25,7 @@ from sharded.models import Branches, Layer, Stack
 from sharded.oracle import in_ranks
 from sharded.scenarios import follow, layerdrop
 from support.cases import DEPTH, batch, mse, random_layers, reentrant
+from support.oracle import assert_gradients, gradients_of
 from support.ranks import run_ranks
 
 pytestmark = [oracle.needs_support, pytest.mark.torch_internals]
@@ -77,6 +81,49 @@ def test_clipping(rank, world):
     norms = [nn.utils.clip_grad_norm_(each.parameters(), 0.01) for each in (model, bare)]
     oracle.assert_close(norms[0].full_tensor(), norms[1], "the norm")
     oracle.assert_close(model.head.weight.grad.full_tensor(), bare.head.weight.grad, "the gradient")
+
+
+@in_ranks()
+def test_the_modules_clipping_covers_ignored_parameters_and_later_units(rank, world):
+    torch.set_default_dtype(torch.float64)
+    bare, x = Stack(), batch()
+    model, mesh = copy.deepcopy(bare), oracle.device_mesh()
+    later = model.layers.pop(-1)
+    fully_shard(model, mesh=mesh, ignored_params={model.head.weight})
+    oracle.backward(model(x, [0]))
+    model.zero_grad()
+    model.layers.append(fully_shard(later, mesh=mesh))
+    for each in flexreduce.accumulate(model, [x] * 3):
+        model(each).square().mean().backward()
+    model.head.weight.grad /= 3
+    bare(x).square().mean().backward()
+    norm = nn.utils.clip_grad_norm_(bare.parameters(), 0.01)
+    oracle.assert_close(model.clip_grad_norm_(0.01), norm, "the norm")
+    assert_gradients(model, gradients_of(bare))
+
+
+@in_ranks()
+def test_selective_checkpoint_around_units_that_differ_by_rank(rank, world):
+    saved = [torch.ops.aten.addmm.default, torch.ops.aten.mean.dim]
+    contexts = partial(create_selective_checkpoint_contexts, saved)
+
+    def step(model, rank, number):
+        order = range(DEPTH) if number < 3 else random_layers()
+        output = checkpoint(model, batch(), order, use_reentrant=False, context_fn=contexts)
+        return oracle.backward(output)
+
+    def inside_the_root(model, rank, number):
+        def run_some(_, x):
+            for layer in layers:
+                x = layer(x)
+            return x
+
+        layers = [model.layers[at] for at in random_layers()]
+        call = partial(checkpoint, run_some, use_reentrant=False, context_fn=contexts)
+        return oracle.backward(model(batch(), [0, 1], call))
+
+    for each in (step, inside_the_root):
+        oracle.train(Stack, each, steps=6)
 
 
 @in_ranks()

@@ -7,11 +7,12 @@ import torch
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
-from flexreduce import SyncError, fully_shard
+from flexreduce import SyncError, accumulate, fully_shard
 from sharded import oracle
 from sharded.models import Stack
 from sharded.scenarios import layerdrop
 from support.cases import batch
+from support.oracle import assert_gradients, gradients_of
 from support.ranks import run_ranks
 
 pytestmark = oracle.needs_support
@@ -38,6 +39,20 @@ def test_data_parallel_ranks_may_differ():
             bare.zero_grad()
 
     run_ranks(body, 4, timeout=20)
+
+
+@oracle.in_ranks(4)
+def test_accumulate_counts_tensor_parallel_ranks_once_beside_a_unit_on_all_ranks(rank, world):
+    (model, bare), (tower, bare_tower) = twins(), oracle.twins(Stack)
+    everyones = [[batch(), batch()], [batch(), batch()]]
+    step = accumulate([tower, model], everyones[rank // 2])
+    for x in step:
+        model(tower(x)).square().mean().backward()
+    assert step.total_weight == 4
+    for x in (*everyones[0], *everyones[1]):
+        (bare(bare_tower(x)).square().mean() / 4).backward()
+    assert_gradients(model, gradients_of(bare))
+    assert_gradients(tower, gradients_of(bare_tower))
 
 
 @pytest.mark.parametrize("other_order", [(0, 2), (0,)], ids=["another layer", "fewer layers"])

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 from torch.distributed import fsdp
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Shard
 
 from sharded import oracle
 from sharded.models import Layer, Stack
@@ -135,6 +135,21 @@ def test_weight_that_is_taken_with_full_tensor(replicas):
         oracle.train(WithOuterHead, step, WithOuterHead.own_units, replicas, [True], steps=2)
 
     run_ranks(body, 2 * (replicas or 1), timeout=20)
+
+
+@in_ranks()
+def test_full_tensor_of_an_activation_keeps_its_meaning_beside_that_of_a_weight(rank, world):
+    """DTensor gives each rank its own slice of that gradient, as if the others' rows were fixed."""
+    mesh = oracle.device_mesh()
+
+    def step(model, rank, number):
+        features = model(batch()) @ whole(model.outer.weight).t()
+        if isinstance(model.outer.weight, DTensor):
+            everyones = DTensor.from_local(features, mesh, [Shard(0)]).full_tensor()
+            features = everyones.chunk(world)[rank]
+        return oracle.backward(features)
+
+    oracle.train(WithOuterHead, step, WithOuterHead.own_units, reshards=[True], steps=2)
 
 
 @in_ranks()

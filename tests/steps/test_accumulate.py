@@ -229,6 +229,20 @@ def test_sharded_gradients_stay_sharded_and_direct_ones_are_divided_too(rank, wo
     check_step(model, model, bare, (2, 2), with_whole_weight)
 
 
+@oracle.needs_support
+@oracle.in_ranks()
+def test_gradient_sync_may_be_off_before_the_loop_and_inside_it(rank, world):
+    model, _, bare = sharded()
+    model.set_requires_gradient_sync(False)
+    loss_of(model, batches(rank, 1)[0]).backward()
+    for rows in accumulate(model, batches(rank, 1 + rank), weight=len):
+        model.set_requires_gradient_sync(False)
+        loss_of(model, rows).backward()
+    before = of_one_process(bare, [batches(0, 1), batches(1, 1)], world)
+    in_loop = of_one_process(bare, [batches(0, 1), batches(1, 2)])
+    assert_gradients(model, mean_of([before, in_loop], 1))
+
+
 @both_kinds
 def test_grad_scaler(build):
     def body(rank, world):

@@ -8,14 +8,18 @@ import torch.distributed as dist
 from flexreduce._steps.replicated import ACCUMULATE_CALL
 from flexreduce.errors import PeerBackwardError, SyncError
 from flexreduce.sharded._mesh_models import MeshModels
+from flexreduce.sharded._model import Model
 from flexreduce.sharded._module import ShardedModule
 
 
 class ShardedPart:
     def __init__(self, modules: Sequence[ShardedModule]) -> None:
+        """It gets one module of each model."""
         self._modules, self._models = modules, modules[0].models
-        self._units = list(dict.fromkeys(unit for each in modules for unit in each.model.units))
-        self._data_parallel_size = max((unit.data_parallel_size for unit in self._units), default=1)
+        self._units = [unit for each in modules for unit in each.model.units]
+        # A unit on a larger mesh than a tensor-parallel one has several ranks for each micro-batch.
+        telling = [unit for unit in self._units if unit.is_tensor_parallel] or self._units
+        self._data_parallel_size = max((unit.data_parallel_size for unit in telling), default=1)
         self.ranks_for_each_batch = len(self._models.channel.ranks) // self._data_parallel_size
         self.has_undivided_gradients = False
         # A unit that a forward leaves gathered has room to stay so until the next micro-batch.
@@ -39,7 +43,10 @@ class ShardedPart:
         self._models.has_run_backward = False
         with ExitStack() as stack:
             for unit in self._units:
-                stack.enter_context(unit.dividing_by(total_weight or 1, self._data_parallel_size))
+                is_expert = unit.gradient_divide_factor is not None
+                ranks = max(self._data_parallel_size, 0 if is_expert else unit.data_parallel_size)
+                divisor = (total_weight or 1) * (ranks / self._data_parallel_size)
+                stack.enter_context(unit.dividing_by(divisor, ranks))
             stack.enter_context(self._staying_gathered)
             for unit in self._units:
                 if unit.stays_gathered_after_forward and not unit.is_root:
@@ -59,6 +66,8 @@ class ShardedPart:
     def finish(self, failure: str) -> None:
         """Stands in for the peers' remaining backwards, until they too have run out."""
         self._staying_gathered.close()
+        for unit in self._units:  # The loop's body may have turned these off.
+            unit.reduce_grads = unit.all_reduce_grads = True
         errors = []
         while True:
             backward = self._modules[0].begin_stand_in(each.model for each in self._modules)
@@ -78,8 +87,7 @@ class ShardedPart:
 
 
 def sharded_parts(modules: Sequence[ShardedModule]) -> list[ShardedPart]:
-    by_ranks: dict[MeshModels, list[ShardedModule]] = {}
-    for module in modules:
-        module.connect()
-        by_ranks.setdefault(module.models, []).append(module)
-    return [ShardedPart(each) for each in by_ranks.values()]
+    by_ranks: dict[MeshModels, dict[Model, ShardedModule]] = {}
+    for module in (below for each in modules for below in each.connect_all_below()):
+        by_ranks.setdefault(module.models, {}).setdefault(module.model, module)
+    return [ShardedPart([*each.values()]) for each in by_ranks.values()]

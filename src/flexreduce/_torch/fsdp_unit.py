@@ -156,13 +156,14 @@ class Unit(FSDPParamGroup):
         if isinstance(self._reduce_scatter_comm, SymmMemReduceScatter):
             self._reduce_scatter_comm = DefaultReduceScatter()
 
-    def parameters_among(self, tensors: set[torch.Tensor]) -> int:
-        """FSDP2 has a parameter object for each state of sharding, and any of them counts."""
+    def parameter_forms(self) -> Iterator[Iterator[Any]]:
+        """FSDP2 has an object for each parameter in each state of sharding."""
         names = ("sharded_param", "_unsharded_param", "_sharded_post_forward_param")
-        return sum(
-            (not tensors.isdisjoint(map(vars(param).get, names))) << at
-            for at, param in enumerate(self.fsdp_params)
-        )
+        return (map(vars(param).get, names) for param in self.fsdp_params)
+
+    def parameters_among(self, tensors: set[torch.Tensor]) -> int:
+        forms = enumerate(self.parameter_forms())
+        return sum((not tensors.isdisjoint(each)) << at for at, each in forms)
 
     def _parameters_in(self, bits: int) -> list[FSDPParam]:
         return [param for at, param in enumerate(self.fsdp_params) if bits >> at & 1]
@@ -300,8 +301,16 @@ class Unit(FSDPParamGroup):
         names = ("shard_mesh_size", "replicate_mesh_size")
         return math.prod(getattr(self.mesh_info, name, 1) for name in names)
 
+    @property
+    def is_tensor_parallel(self) -> bool:
+        """Experts may be DTensors too, but they have a divide factor."""
+        return self.gradient_divide_factor is None and any(p.is_dtensor for p in self.fsdp_params)
+
     def dividing_by(self, divisor: float, ranks: int) -> "_Replaced":
         """In the block every backward reduces, and divides by this and not by `ranks`."""
+        # Gradients that wait from before, under `set_requires_gradient_sync(False)`, keep theirs.
+        usual = self.gradient_divide_factor or self.data_parallel_size
+        self._divide_gradients(self._parameters_in(self.held_gradients()), usual / divisor)
         return _Replaced(
             self,
             reduce_grads=True,
@@ -385,7 +394,9 @@ class Unit(FSDPParamGroup):
                     _Replaced(self.comm_ctx, reduce_scatter_max_input_buffers=buffers)
                 )
             if self._would_divide_twice:
-                self._divide_gradients(included)
+                # By what is left of the factor after FSDP2's own mean.
+                rest = cast(float, self.gradient_divide_factor) / self.data_parallel_size
+                self._divide_gradients(included, rest)
                 stack.enter_context(_Replaced(self, gradient_divide_factor=None))
             # The unit may be in the middle of its own backward on this rank.
             stack.enter_context(
@@ -408,16 +419,13 @@ class Unit(FSDPParamGroup):
             return False
         return not isinstance(self.mesh_info, FSDPMeshInfo) or self.mesh_info.shard_mesh_size == 1
 
-    def _divide_gradients(self, params: list[FSDPParam]) -> None:
-        """By what is left of the factor after FSDP2's own mean."""
-        rest = cast(float, self.gradient_divide_factor) / getattr(
-            self.mesh_info, "replicate_mesh_size", 1
-        )
+    @staticmethod
+    def _divide_gradients(params: list[FSDPParam], divisor: float) -> None:
         for param in params:
             if (accumulated := _accumulated_grad(param)) is not None:
-                param.unsharded_accumulated_grad = accumulated / rest
+                param.unsharded_accumulated_grad = accumulated / divisor
             if (grad := param._unsharded_param.grad) is not None:
-                param._unsharded_param.grad = grad / rest
+                param._unsharded_param.grad = grad / divisor
 
     @staticmethod
     @contextlib.contextmanager

@@ -147,6 +147,14 @@ class ShardedModule:
     def units_below(self) -> list[Unit]:
         return [unit for state in self.state.states_below() for unit in self.of(state).units]
 
+    def connect_all_below(self) -> list["ShardedModule"]:
+        """One that was sharded after this model's first forward is the root of another model."""
+        self.connect()
+        below = [self.of(s) for s in self.state.states_below() if isinstance(s, ModuleState)]
+        for module in below:
+            module._connect()
+        return below
+
     def connect(self) -> None:
         """A collective, the first time for each model."""
         load().note_sharded_forward_on_this_thread()
@@ -195,10 +203,13 @@ class ShardedModule:
         error_if_nonfinite: bool = False,
         foreach: bool | None = None,
     ) -> torch.Tensor:
-        """As `FlexDDP.clip_grad_norm_`, for the shards in this module and below, on any meshes."""
-        self.connect()
-        ranks, first = ranks_of(self._mesh), dict[torch.Tensor, int]()
-        for unit in self.units_below:
+        """As `FlexDDP.clip_grad_norm_`, for the parameters in this module, on any meshes."""
+        units = [unit for module in self.connect_all_below() for unit in module.units]
+        sharded = {form for unit in units for forms in unit.parameter_forms() for form in forms}
+        listed = (each for module in self.state.modules for each in module.parameters())
+        ranks = ranks_of(self._mesh)
+        first: dict[torch.Tensor, int] = {p: min(ranks) for p in listed if p not in sharded}
+        for unit in units:
             first |= dict.fromkeys(unit.shards, min(ranks & ranks_of(unit.mesh_info.mesh)))
         where = self._mesh.get_all_groups(), ranks, self.state.device
         return _clipping.clip_grad_norm_(

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from flexreduce._torch.fsdp_unit import GatherOptions, Unit
+from flexreduce._torch.selective_checkpoints import HiddenFromCheckpoints
 from flexreduce.sharded import _meeting
 from flexreduce.sharded._channel import MeshChannel
 from flexreduce.sharded._recordings import Step
@@ -97,7 +98,7 @@ class Negotiator:
 
     def wait_for_gather(self, unit: Unit) -> None:
         try:
-            with Blocked():
+            with Blocked(), HiddenFromCheckpoints():
                 self._serve_until_gathering(unit)
                 if unit.is_gathering and unit.is_in_forward:
                     self.runner.lookahead.keep_gather_buffer(unit)

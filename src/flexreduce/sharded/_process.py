@@ -15,7 +15,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from flexreduce import _optimizer_state
 from flexreduce._build import load
 from flexreduce._self_check import admit_torch
-from flexreduce._torch import engine
+from flexreduce._torch import engine, selective_checkpoints
 from flexreduce.sharded import _zero_grad
 from flexreduce.sharded._backward import ShardedBackward
 from flexreduce.sharded._mesh_models import MeshModels
@@ -82,6 +82,7 @@ def _before_optimizer_step(optimizer: Optimizer, *unused: Any) -> None:
 def install() -> None:
     admit_torch()
     engine.install()
+    selective_checkpoints.ignore_profiler_ranges()
     load().set_sharded_models(_ShardedModels())
     register_optimizer_step_pre_hook(_before_optimizer_step)
     os.register_at_fork(after_in_child=Job.leave_to_parent)

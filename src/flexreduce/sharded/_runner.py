@@ -9,6 +9,7 @@ import torch
 
 from flexreduce._build import load
 from flexreduce._torch.fsdp_unit import GatherOptions, Unit
+from flexreduce._torch.selective_checkpoints import HiddenFromCheckpoints
 from flexreduce.sharded._channel import MeshChannel, ranks_of
 from flexreduce.sharded._lookahead import Lookahead
 from flexreduce.sharded._recordings import Recordings, Step
@@ -68,7 +69,7 @@ class Runner:
         outer, AT_WORK.channel = AT_WORK.channel, self._channel
         self._channel.begin_tracking()
         try:
-            with Blocked():
+            with Blocked(), HiddenFromCheckpoints():
                 return action(*arguments)
         except BaseException as error:
             self._to_replay.clear()

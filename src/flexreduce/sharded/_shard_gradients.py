@@ -1,7 +1,7 @@
 """Gradients that reach a shard directly, from a penalty or through `full_tensor()`."""
 
 import functools
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Sequence, Set
 from typing import Any, cast
 
 import torch
@@ -16,15 +16,34 @@ from flexreduce._torch.fsdp_unit import Unit
 from flexreduce.sharded._mesh_models import MeshModels
 
 
-def _nodes_behind(roots: Sequence[Any]) -> Iterator[Node]:
-    pending = [root.grad_fn if isinstance(root, Tensor) else root.node for root in roots]
-    seen: set[Node] = set()
+def _consumers(roots: Sequence[Any]) -> dict[Any, list[Node]]:
+    """For each node of the graph, the nodes that give it a gradient."""
+    pending: list[Any] = [root.grad_fn if isinstance(root, Tensor) else root.node for root in roots]
+    consumers: dict[Any, list[Node]] = {node: [] for node in pending}
     while pending:
         node = pending.pop()
-        if node is not None and node not in seen:
-            seen.add(node)
-            yield node
-            pending += [following for following, _ in node.next_functions]
+        for producer, _ in node.next_functions if node else ():
+            if producer not in consumers:
+                pending.append(producer)
+            consumers.setdefault(producer, []).append(node)
+    return consumers
+
+
+def _redistributions_of(shards: Set[Tensor], roots: Sequence[Any]) -> set[Node]:
+    """A DTensor that is made anew from a whole weight is an activation, and is not followed."""
+    consumers = _consumers(roots)
+    pending = [(node, False) for node in consumers if getattr(node, "variable", None) in shards]
+    seen, found = set(pending), set()
+    while pending:
+        node, is_whole = pending.pop()
+        if node.name() == "RedistributeBackward":
+            found.add(node)
+            is_whole = True
+        if not is_whole or node.name() != "_FromTorchTensorBackward":
+            unseen = {(each, is_whole) for each in consumers[node]} - seen
+            seen |= unseen
+            pending += unseen
+    return found
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -56,7 +75,7 @@ def _average(data_parallel_meshes: dict[DeviceMesh, DeviceMesh], gradients: tupl
 def hook_gradients_of_shards(
     on_all_meshes: Sequence[MeshModels], roots: Sequence[Any], leaves: Set[Tensor]
 ) -> list[RemovableHandle]:
-    hooks, data_parallel_meshes = [], {}
+    hooks, shards, data_parallel_meshes = [], set(), {}
     for models in on_all_meshes:
         for unit in models.negotiator.units.values():
             for at, shard in enumerate(unit.shards):
@@ -64,8 +83,8 @@ def hook_gradients_of_shards(
                     before = functools.partial(_before_accumulating, models, unit, at)
                     hooks.append(shard.register_hook(before))
                     if mesh := unit.data_parallel_mesh:
+                        shards.add(shard)
                         data_parallel_meshes[shard.device_mesh] = mesh
-    for node in _nodes_behind(roots) if data_parallel_meshes else ():
-        if node.name() == "RedistributeBackward":
-            hooks.append(node.register_prehook(functools.partial(_average, data_parallel_meshes)))
+    for node in _redistributions_of(shards, roots) if shards else ():
+        hooks.append(node.register_prehook(functools.partial(_average, data_parallel_meshes)))
     return hooks
