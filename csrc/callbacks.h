@@ -39,8 +39,6 @@ class Callbacks {
   virtual void warn_newly_averaged(const std::vector<std::string>& parameters) = 0;
   virtual void warn_hook_bypassed(const std::string& parameter) = 0;
   virtual void warn_unused_parameters() = 0;
-  // A constant loss with no forward had a round, whose gradients the next backward has added to.
-  virtual void warn_unused_stand_in() = 0;
   virtual void warn_shared_memory_full() = 0;
 };
 

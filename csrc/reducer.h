@@ -101,9 +101,6 @@ class Reducer final : private Connection::Client {
   void note_wait_for_buffers(double seconds) { ledger_.note_wait(seconds); }
   // Warns of what the last round showed. A warning may raise, so all rounds must have ended.
   void warn_after_round();
-  void warn_of_unused_stand_in() {
-    due_warnings_.push_back([this] { callbacks_.warn_unused_stand_in(); });
-  }
 
   Registry& registry() { return registry_; }
   ScaledMeans& scaled_means() { return scaled_means_; }

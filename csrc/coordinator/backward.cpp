@@ -104,11 +104,9 @@ Backward::Call::Call() {
   guard_.emplace(own_thread_state_key(), info);
 }
 
-void Backward::Call::stand_in_for_awaited_backwards(const std::vector<at::Tensor>& inputs) {
+void Backward::Call::stand_in_for_awaited_backwards() {
   const std::lock_guard lock(backward_->mutex_);
   for (const auto& wrapper : all_wrappers()) {
-    const auto is_its_own = [&](const at::Tensor& input) { return wrapper->tracks(input); };
-    if (!inputs.empty() && std::none_of(inputs.begin(), inputs.end(), is_its_own)) continue;
     const std::lock_guard connection_lock(wrapper->connection->mutex);
     if (wrapper->take_constant_loss()) backward_->participant(wrapper).part = Participant::kRound;
   }

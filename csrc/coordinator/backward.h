@@ -33,9 +33,8 @@ class Backward : public std::enable_shared_from_this<Backward> {
     bool is_outermost() const { return is_outermost_; }
     Backward& backward() { return *backward_; }
 
-    // Its loss is a constant, so it counts as zeros for the wrappers that await a backward. If
-    // it has `inputs`, only wrappers that have one of those are meant.
-    void stand_in_for_awaited_backwards(const std::vector<at::Tensor>& inputs);
+    // Its loss is a constant, so it counts as zeros for the wrappers that await a backward.
+    void stand_in_for_awaited_backwards();
     // The outermost call ends the rounds that are still open, before its caller goes on.
     void returned();
     // The same, if the engine raised. Returns the errors of ours that may have caused that.

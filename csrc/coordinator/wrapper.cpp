@@ -155,7 +155,11 @@ bool Wrapper::take_constant_loss() {
   } else if (all_wrappers().size() > 1 || !is_sync_enabled() || !is_in_step_without_round()) {
     return false;  // The forward may have been skipped too, but then nothing says whose it was.
   } else {
-    round_of_zero_without_forward_ = rounds_opened_ + 1;
+    std::vector<at::Tensor> trained;
+    for (const Parameter& each : reducer.registry().all()) {
+      if (each.tensor.requires_grad()) trained.push_back(each.tensor);
+    }
+    report_local_gradients("zero", trained);
   }
   open_round(RoundKind::kSyncGradients, HoldReason::kNoBackward);
   rounds_at_constant_loss_ = rounds_opened_;
@@ -191,11 +195,6 @@ void Wrapper::open_round_in_backward(RoundKind kind, Opening opening) {
   // If a constant loss stood in for this backward by mistake, the peers have gone on, and all
   // raise.
   if (rounds_at_constant_loss_ == rounds_opened_) kind = RoundKind::kRepeat;
-  auto& parameters = reducer.registry().all();
-  if (round_of_zero_without_forward_ == rounds_opened_ &&
-      std::any_of(parameters.begin(), parameters.end(), std::mem_fn(&Parameter::is_grad_a_mean))) {
-    reducer.warn_of_unused_stand_in();
-  }
   const bool accepts_late_gradients = !has_comm_hook() && !is_deterministic();
   if (opening != Opening::kInOutermostTask) {
     open_round(kind, HoldReason::kInnerBackward);

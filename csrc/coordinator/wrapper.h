@@ -137,7 +137,6 @@ class Wrapper final : public Observer {
   std::vector<int> local_accumulations_;  // Of the running backward.
   int64_t rounds_opened_ = 0;
   int64_t rounds_at_constant_loss_ = -1;
-  int64_t round_of_zero_without_forward_ = -1;
   Step step_ = Step::kNone;
   bool is_sync_wanted_ = true;
   bool has_local_gradients_ = false;

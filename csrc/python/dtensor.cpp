@@ -17,7 +17,7 @@ pybind11::object call_dtensors(const char* function, const Arguments&... argumen
 // The Python object that the function returns must be `owner`'s own, or one that `owner` keeps.
 const at::Tensor& part_of(const at::Tensor& owner, const char* function,
                           const at::Tensor& argument) {
-  const InPython in_python;
+  const GilWithoutDynamo gil;
   const pybind11::object result = call_dtensors(function, argument);
   const at::Tensor& part = THPVariable_Unpack(result.ptr());
   return part.is_same(owner) ? owner : part;
@@ -37,17 +37,17 @@ const at::Tensor& local_gradient(const at::Tensor& parameter) {
 
 at::Tensor gradient_with_shard(const at::Tensor& parameter, const at::Tensor& shard) {
   if (!is_subclass(parameter) || !shard.defined()) return shard;
-  const InPython in_python;
+  const GilWithoutDynamo gil;
   return call_dtensors("gradient_with_shard", parameter, shard).cast<at::Tensor>();
 }
 
 at::Tensor placed_like(const at::Tensor& parameter, const at::Tensor& gradient) {
-  const InPython in_python;
+  const GilWithoutDynamo gil;
   return call_dtensors("placed_like", parameter, gradient).cast<at::Tensor>();
 }
 
 std::string describe_shard(const at::Tensor& tensor) {
-  const InPython in_python;
+  const GilWithoutDynamo gil;
   return call_dtensors("describe_shard", tensor).cast<std::string>();
 }
 

@@ -41,7 +41,6 @@ class PythonCallbacks final : public Callbacks, PythonObject {
     call("warn_hook_bypassed", parameter);
   }
   void warn_unused_parameters() override { call("warn_unused_parameters"); }
-  void warn_unused_stand_in() override { call("warn_unused_stand_in"); }
   void warn_shared_memory_full() override { call("warn_shared_memory_full"); }
 };
 

@@ -6,11 +6,11 @@ namespace flexreduce {
 
 // Takes the GIL, and keeps Dynamo from compiling what is called meanwhile. It would do that to
 // every Python function that runs inside a compiled one, as a backward may.
-class InPython {
+class GilWithoutDynamo {
  public:
-  InPython() : dynamos_callback_(set_eval_frame()(pybind11::none())) {}
-  InPython(const InPython&) = delete;
-  ~InPython() { set_eval_frame()(dynamos_callback_); }
+  GilWithoutDynamo() : dynamos_callback_(set_eval_frame()(pybind11::none())) {}
+  GilWithoutDynamo(const GilWithoutDynamo&) = delete;
+  ~GilWithoutDynamo() { set_eval_frame()(dynamos_callback_); }
 
  private:
   static pybind11::handle set_eval_frame() {
@@ -38,7 +38,7 @@ class PythonObject {
 
   template <class Result = void, class... Arguments>
   Result call(const char* method, const Arguments&... arguments) const {
-    const InPython in_python;
+    const GilWithoutDynamo gil;
     // Entering Python also runs its signal handlers, which is how Ctrl-C ends a wait.
     return object.attr(method)(arguments...).template cast<Result>();
   }

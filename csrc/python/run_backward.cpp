@@ -25,14 +25,14 @@ auto without_gil(Step step) {
   return step();
 }
 
-bool is_autograd_grad(const py::kwargs& keywords) {
-  return keywords.contains("accumulate_grad") && !keywords["accumulate_grad"].cast<bool>();
-}
-
-// The tensors whose gradients a call asks for. A backward usually names none, which means all.
-std::vector<at::Tensor> inputs_of(const py::args& arguments) {
+// The tensors that a call of autograd.grad asks about. A call of backward gives none.
+std::vector<at::Tensor> inputs_of_autograd_grad(const py::args& arguments,
+                                                const py::kwargs& keywords) {
   std::vector<at::Tensor> tensors;
-  if (arguments.size() <= kInputsPosition) return tensors;
+  if (arguments.size() <= kInputsPosition || !keywords.contains("accumulate_grad") ||
+      keywords["accumulate_grad"].cast<bool>()) {
+    return tensors;
+  }
   for (const py::handle input : arguments[kInputsPosition]) {
     auto tensor = py::reinterpret_borrow<py::object>(input);
     if (!THPVariable_Check(tensor.ptr())) {  // It is a GradientEdge.
@@ -43,11 +43,12 @@ std::vector<at::Tensor> inputs_of(const py::args& arguments) {
   return tensors;
 }
 
-// That of an outermost call of `backward` on one tensor. It is undefined for any other call.
+// That of a plain call of `backward` on one tensor. It is undefined for any other call.
 at::Tensor loss_of(const py::args& arguments, const py::kwargs& keywords) {
   const bool is_plain = current_task() == kNoTask && arguments.size() > kInputsPosition &&
-                        keywords.contains("accumulate_grad") && !is_autograd_grad(keywords) &&
-                        py::len(arguments[0]) == 1;
+                        keywords.contains("accumulate_grad") &&
+                        keywords["accumulate_grad"].cast<bool>() &&
+                        py::len(arguments[kInputsPosition]) == 0 && py::len(arguments[0]) == 1;
   const py::object root = is_plain ? py::object(arguments[0][py::int_(0)]) : py::none();
   return THPVariable_Check(root.ptr()) ? THPVariable_Unpack(root.ptr()) : at::Tensor();
 }
@@ -85,10 +86,10 @@ void show_to_sharded_models(Backward::Call& call, const py::args& arguments,
     sharded = std::make_shared<PythonShardedBackward>(models->call<py::object>("new_backward"));
   }
   if (!sharded) return;
-  const InPython in_python;
+  const GilWithoutDynamo gil;
   const py::object backward = PythonShardedBackward::object_of(sharded);
   backward.attr("begin_call")(*arguments, **keywords);
-  if (is_constant) backward.attr("stand_in_for_awaited_backwards")(inputs_of(arguments));
+  if (is_constant) backward.attr("stand_in_for_awaited_backwards")();
 }
 
 py::object call_engine(const py::object& run_backward, const py::args& arguments,
@@ -99,10 +100,9 @@ py::object call_engine(const py::object& run_backward, const py::args& arguments
   }
   const bool is_constant = loss.defined() && is_fresh_zero(loss, is_parameter);
   std::optional<Backward::Call> call;
-  const std::vector<at::Tensor> inputs = inputs_of(arguments);
-  const bool accumulates = inputs.empty() || !is_autograd_grad(keywords);
+  const std::vector<at::Tensor> differentiated = inputs_of_autograd_grad(arguments, keywords);
   // The wrappers' timers also see a call of backward that has no round.
-  const auto enter = [is_timed = accumulates && current_task() == kNoTask](auto phase) {
+  const auto enter = [is_timed = differentiated.empty() && current_task() == kNoTask](auto phase) {
     for (const auto& wrapper : is_timed ? all_wrappers() : Wrappers()) wrapper->timer.enter(phase);
   };
   enter(StepPhase::kBackward);
@@ -110,11 +110,11 @@ py::object call_engine(const py::object& run_backward, const py::args& arguments
   without_gil([&] {
     for (const auto& wrapper : all_wrappers()) {
       // autograd.grad adds to no gradient, and may be called while parameters are swapped.
-      if (accumulates) {
+      if (differentiated.empty()) {
         wrapper->confirm_parameters();
       } else if (current_task() == kNoTask && wrapper->is_sync_enabled()) {
         std::vector<at::Tensor> own;
-        std::copy_if(inputs.begin(), inputs.end(), std::back_inserter(own),
+        std::copy_if(differentiated.begin(), differentiated.end(), std::back_inserter(own),
                      [&](const at::Tensor& input) { return wrapper->tracks(input); });
         wrapper->report_local_gradients("grad", own);
       }
@@ -136,7 +136,7 @@ py::object call_engine(const py::object& run_backward, const py::args& arguments
     std::rethrow_exception(abort);
   }
   without_gil([&] {
-    if (is_constant) call->stand_in_for_awaited_backwards(inputs);
+    if (is_constant) call->stand_in_for_awaited_backwards();
     call->returned();
   });
   return result;

@@ -21,6 +21,7 @@ def _from_all_ranks(value: Tensor, group: dist.ProcessGroup) -> Tensor:
     return values
 
 
+@torch._disable_dynamo
 def clip_grad_norm_(
     first_holders: Mapping[Tensor, int],
     groups: Sequence[dist.ProcessGroup],

@@ -60,6 +60,7 @@ def _add_placeholders(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
     stepped = [[p for p in group["params"] if optimizer.state.get(p)] for group in groups]
     if not any(stepped):
         return
+    has_own_step = not type(optimizer).step.__module__.startswith("torch.optim.")
     needs_all = _is_called_by_distributed_checkpoint()
     for group, packed, neighbours in zip(groups, state_dict["param_groups"], stepped, strict=True):
         # Options such as `amsgrad` give each group its own keys.
@@ -72,6 +73,8 @@ def _add_placeholders(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
             if not param.requires_grad or optimizer.state.get(param):
                 continue
             state = initial_state(optimizer, group, param)
+            if has_own_step and all(optimizer.state[e].keys() != state.keys() for e in examples):
+                state = {}  # A subclass inherits `_init_group`, and need not use it.
             if not state and (needs_all or is_dtensor(param)):
                 tried = (_zeros_like_state(optimizer.state[e], e, param) for e in examples)
                 state = next(filter(None, tried), None)

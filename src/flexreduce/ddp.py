@@ -303,7 +303,7 @@ class FlexDDP(DistributedDataParallel):
         outer = DistributedDataParallel._active_ddp_module
         if outer is not None and not isinstance(outer, FlexDDP):
             nesting.refuse_native_wrapper_outside(self, outer)
-        self.reducer.unaveraged.check_for_update()
+        self.reducer.unaveraged.before_forward()
         if block := self.reducer.join_loop:
             block.before_forward(self)
         if not self.require_forward_param_sync and self._buffers_stay_due():

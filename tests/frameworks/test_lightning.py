@@ -126,7 +126,10 @@ class Skipping:
         if self.automatic_optimization:
             return loss
         self.zero_grad()
-        self.manual_backward(torch.zeros((), requires_grad=True) if loss is None else loss)
+        if loss is None:
+            self.manual_backward(torch.zeros((), requires_grad=True))
+        else:
+            self.manual_backward(loss, inputs=list(self.parameters()))
         self.optimizers().step()
 
     def validation_step(self, rows):

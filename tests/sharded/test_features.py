@@ -84,18 +84,17 @@ def test_clipping(rank, world):
 
 
 @in_ranks()
-def test_the_modules_clipping_covers_ignored_parameters_and_later_units(rank, world):
+def test_accumulate_and_clipping_cover_a_unit_that_was_sharded_later(rank, world):
     torch.set_default_dtype(torch.float64)
     bare, x = Stack(), batch()
     model, mesh = copy.deepcopy(bare), oracle.device_mesh()
     later = model.layers.pop(-1)
-    fully_shard(model, mesh=mesh, ignored_params={model.head.weight})
+    fully_shard(model, mesh=mesh)
     oracle.backward(model(x, [0]))
     model.zero_grad()
     model.layers.append(fully_shard(later, mesh=mesh))
     for each in flexreduce.accumulate(model, [x] * 3):
         model(each).square().mean().backward()
-    model.head.weight.grad /= 3
     bare(x).square().mean().backward()
     norm = nn.utils.clip_grad_norm_(bare.parameters(), 0.01)
     oracle.assert_close(model.clip_grad_norm_(0.01), norm, "the norm")

@@ -18,7 +18,7 @@ from support.ranks import run_ranks
 pytestmark = oracle.needs_support
 
 
-def twins():
+def twins(root_on_all_ranks=False):
     torch.set_default_dtype(torch.float64)
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "tensor"))
     torch.manual_seed(0)
@@ -27,7 +27,8 @@ def twins():
     for layer in model.layers:
         plan = {"up": ColwiseParallel(), "down": RowwiseParallel()}
         fully_shard(parallelize_module(layer, mesh["tensor"], plan), mesh=mesh["data"])
-    return fully_shard(model, mesh=mesh["data"]), bare
+    root_mesh = oracle.device_mesh() if root_on_all_ranks else mesh["data"]
+    return fully_shard(model, mesh=root_mesh), bare
 
 
 def test_data_parallel_ranks_may_differ():
@@ -45,6 +46,8 @@ def test_data_parallel_ranks_may_differ():
 def test_accumulate_counts_tensor_parallel_ranks_once_beside_a_unit_on_all_ranks(rank, world):
     (model, bare), (tower, bare_tower) = twins(), oracle.twins(Stack)
     everyones = [[batch(), batch()], [batch(), batch()]]
+    for each in (tower, *tower.layers, model, *model.layers):
+        each.set_gradient_divide_factor(1.0)  # The loop overrides it.
     step = accumulate([tower, model], everyones[rank // 2])
     for x in step:
         model(tower(x)).square().mean().backward()
@@ -53,6 +56,8 @@ def test_accumulate_counts_tensor_parallel_ranks_once_beside_a_unit_on_all_ranks
         (bare(bare_tower(x)).square().mean() / 4).backward()
     assert_gradients(model, gradients_of(bare))
     assert_gradients(tower, gradients_of(bare_tower))
+    with pytest.warns(RuntimeWarning, match="takes the DTensors of 'layers.0' for experts"):
+        assert accumulate(twins(root_on_all_ranks=True)[0], [0]).total_weight == 4
 
 
 @pytest.mark.parametrize("other_order", [(0, 2), (0,)], ids=["another layer", "fewer layers"])

@@ -9,11 +9,12 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 from torch.distributed.tensor import DTensor
 from tqdm import tqdm
 
-from flexreduce import FlexDDP, PeerBackwardError, SyncError, accumulate
+from flexreduce import FlexDDP, PeerBackwardError, SyncError, accumulate, fully_shard
 from meshes import model as meshes
 from sharded import oracle
 from sharded.models import Stack
@@ -158,13 +159,14 @@ def test_a_prefetcher_that_reads_ahead_of_the_loop_gets_a_warning(build):
         yield from held
 
     def body(rank, world):
-        model, *_ = build()
+        (model, *_), (other, *_) = build(), replicated()
         for wrap, warnings in [(lambda step: islice(step, 1, None), 0), (ahead, 2)]:
             with our_warnings() as warned:
                 for _ in range(3):
                     for rows in wrap(accumulate(model, batches(rank, 2))):
                         loss_of(model, rows).backward()
-            assert ["Prefetch before accumulate()" in text for text in warned] == [True] * warnings
+                    loss_of(other, rows).backward()
+            assert ["prefetcher reads ahead" in text for text in warned] == [True] * warnings
 
     run_ranks(body)
 
@@ -232,15 +234,42 @@ def test_sharded_gradients_stay_sharded_and_direct_ones_are_divided_too(rank, wo
 @oracle.needs_support
 @oracle.in_ranks()
 def test_gradient_sync_may_be_off_before_the_loop_and_inside_it(rank, world):
+    for setter, replicas in [("set_requires_gradient_sync", None), ("set_requires_all_reduce", 2)]:
+        model, bare = oracle.twins(Stack, mesh=oracle.device_mesh(replicas))
+        getattr(model, setter)(False)
+        loss_of(model, batches(rank, 1)[0]).backward()
+        for rows in accumulate(model, batches(rank, 1 + rank), weight=len):
+            getattr(model, setter)(False)
+            loss_of(model, rows).backward()
+        before = of_one_process(bare, [batches(0, 1), batches(1, 1)], world)
+        in_loop = of_one_process(bare, [batches(0, 1), batches(1, 2)])
+        assert_gradients(model, mean_of([before, in_loop], 1))
+
+
+@oracle.needs_support
+@oracle.in_ranks()
+def test_experts_that_are_a_model_of_their_own_are_refused(rank, world):
+    model, *_ = sharded()
+    mesh = init_device_mesh("cpu", (2, 1), mesh_dim_names=("tokens", "replicas"))["replicas"]
+    experts = fully_shard(nn.Linear(2, 2), mesh=mesh)
+    experts.set_gradient_divide_factor(world)
+    with pytest.raises(ValueError, match="experts, a FSDPLinear, that are a model of their own"):
+        accumulate([model, experts], [])
+
+
+@oracle.needs_support
+@oracle.in_ranks()
+def test_a_compiled_function_may_accumulate_and_clip_a_sharded_model(rank, world):
     model, _, bare = sharded()
-    model.set_requires_gradient_sync(False)
-    loss_of(model, batches(rank, 1)[0]).backward()
-    for rows in accumulate(model, batches(rank, 1 + rank), weight=len):
-        model.set_requires_gradient_sync(False)
-        loss_of(model, rows).backward()
-    before = of_one_process(bare, [batches(0, 1), batches(1, 1)], world)
-    in_loop = of_one_process(bare, [batches(0, 1), batches(1, 2)])
-    assert_gradients(model, mean_of([before, in_loop], 1))
+
+    @torch.compile(backend="eager")
+    def step(own):
+        for rows in accumulate(model, own, weight=len):
+            loss_of(model, rows).backward()
+        model.clip_grad_norm_(1e9)
+
+    step(batches(rank, 2))
+    assert_gradients(model, of_one_process(bare, [batches(0, 2), batches(1, 2)]))
 
 
 @both_kinds

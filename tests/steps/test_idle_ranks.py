@@ -53,8 +53,7 @@ def test_a_backward_from_a_constant_counts_as_zeros(wrap):
                 with torch.no_grad():  # As for a reference policy.
                     model(text, False)
                 assert loss.requires_grad == has_image
-                inputs = list(raw.projector.parameters()) if step > 5 and not has_image else None
-                (loss if has_image else CONSTANTS[step % 3](loss)).backward(inputs=inputs)
+                (loss if has_image else CONSTANTS[step % 3](loss)).backward()
                 if has_image:
                     twin(text, True).backward()
             assert_mean_of_local(raw, twin)
@@ -109,16 +108,16 @@ def test_a_fresh_zero_that_was_not_meant_to_stand_in_is_an_error(rank, world):
 
 @oracle.in_ranks()
 def test_a_fresh_zero_that_no_update_follows_gets_a_warning(rank, world):
-    model = Subject(rank, world).model
-    for is_cleared in (True, False):
+    model, other = Subject(rank, world).model, nn.Linear(1, 1)
+    for stepped, expected in [(model, 0), (other, rank)]:
+        optimizer = torch.optim.SGD(stepped.parameters(), fused=True)
         with our_warnings() as warned:
             model.zero_grad()
             (torch.zeros((), requires_grad=True) if rank else model(batch()).sum()).backward()
-            if is_cleared:
-                model.zero_grad(set_to_none=False)
+            optimizer.step()
+            model.zero_grad()
             model(batch()).sum().backward()
-        expected = [True] * (rank and not is_cleared)
-        assert ["rank 1 took a backward from a constant zero" in w for w in warned] == expected
+        assert ["rank 1 called backward() on a constant" in w for w in warned] == [True] * expected
 
 
 @oracle.in_ranks()
@@ -138,7 +137,7 @@ def test_an_unrelated_backward_is_left_alone(rank, world):
         lambda: (torch.ones((), requires_grad=True) - 1).backward(),
         lambda: torch.zeros(3, requires_grad=True).sum().backward(),
         lambda: torch.autograd.grad(2 * (leaf := zero()), leaf),
-        lambda: zero().backward(inputs=[nn.Parameter(torch.ones(3))]),
+        lambda: zero().backward(inputs=list(subject.raw.parameters())),
         on_another_thread,
     ]:
 

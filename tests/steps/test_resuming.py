@@ -45,9 +45,14 @@ class AnchoredAdam(torch.optim.Adam):
             state["step"] = state.get("step", torch.zeros(len(parameter))) + 1
 
 
+class LoggingRprop(torch.optim.Rprop):
+    def step(self, closure=None):
+        return super().step(closure)
+
+
 OPTIMIZERS = [
     *(torch.optim.AdamW, torch.optim.NAdam, torch.optim.Rprop, torch.optim.ASGD),
-    *(torch.optim.Adagrad, torch.optim.Adafactor, Anchored, AnchoredAdam),
+    *(torch.optim.Adagrad, torch.optim.Adafactor, Anchored, AnchoredAdam, LoggingRprop),
     partial(torch.optim.SGD, lr=0.1, momentum=0.9, dampening=0.5),
 ]
 
@@ -77,6 +82,8 @@ def test_a_layer_that_was_never_used_takes_its_first_step_after_resuming(tmp_pat
             elsewhere = copy.deepcopy(bare)  # No hook of ours sees its optimizer.
             plain = elsewhere, make(elsewhere.parameters())
             plain[1].load_state_dict(copy.deepcopy(first[1].state_dict()))
+            if make is LoggingRprop:  # Its placeholder is the true first state.
+                assert state["o"]["state"]["layers.3.up.bias"]["step_size"].all()
             for run in (reference, resumed, plain):
                 take_step(*run, [0, 1, 3])
             for each in (resumed[0].module, elsewhere):

@@ -24,7 +24,6 @@ def _warn(message: str) -> None:
 
 
 class _Reducer(Protocol):
-    rank: int
     buffers: ModuleBuffers
     parameters: ParameterTracker
     unaveraged: UnaveragedWatch
@@ -102,14 +101,6 @@ class Callbacks:
     def warn_unused_parameters(self) -> None:
         if self._is_first_rank and (unused := self._reducer.describe_unused()):
             _warn(unused)
-
-    def warn_unused_stand_in(self) -> None:
-        _warn(
-            f"rank {self._reducer.rank} took a backward from a constant zero, with no forward "
-            "before it, for the model's own, and no zero_grad() has followed. That is right if you "
-            "accumulate without no_sync(). If the zero was another module's loss, this rank is now "
-            "a round ahead, and gradients are wrong: skip the backward of an empty side loss."
-        )
 
     def warn_shared_memory_full(self) -> None:
         if self._is_first_rank:

@@ -7,6 +7,8 @@ mistake in itself, so they are only remembered, until a round or a reduction by 
 2. A backward outside the wrapper also warns once its gradients are applied, cleared or added to.
 3. Results of `autograd.grad` may never be applied, so where that is not certain, only a second
    update with no round since the first counts. Sharpness-aware training makes one in every step.
+
+A constant zero with no forward is a guess at whose loss it is. It warns if no update follows.
 """
 
 import functools
@@ -37,6 +39,10 @@ _WARNINGS = {
     "grad": "{rank} updated {name!r} after autograd.grad, with no backward in between, {drift}. "
     "Call model.sync_gradients() on every rank once .grad is written. If they are meant to be "
     "local, use no_sync().",
+    "zero": "{rank} called backward() on a constant zero, with no forward. FlexDDP counted that as "
+    "this model's backward, but no update of {name!r} has followed. If the loss was another "
+    "module's, this rank is one all-reduce ahead, and gradients are wrong: skip backward() when "
+    "that loss is empty. If you accumulate without no_sync(), ignore this warning.",
     "second derivatives": "{rank} called autograd.grad after a backward with create_graph=True. "
     "The .grad of {name!r} is the mean, but its derivatives are this rank's own. Average them with "
     "all_reduce before an optimizer uses them, or the replicas will drift.",
@@ -75,13 +81,23 @@ class UnaveragedWatch:
         self._local: list[_LocalGradient] = []
         self._rounds_at_no_sync_forward: int | None = None
         self._rounds_at_last_update: int | None = None
+        self._versions_at_zero: dict[torch.Tensor, int] = {}  # Until an update or a forward.
         self._warned: set[str] = set()
+
+    def before_forward(self) -> None:
+        self.check_for_update()
+        versions, self._versions_at_zero = self._versions_at_zero, {}
+        if versions and all(each._version == was for each, was in versions.items()):
+            self._warn("zero", next(iter(versions)))
 
     def note_no_sync_forward(self) -> None:
         _watches().add(self)
         self._rounds_at_no_sync_forward = self._core.rounds_opened
 
     def note_local_gradients(self, source: str, sample: list[torch.Tensor]) -> None:
+        if source == "zero":
+            self._versions_at_zero = {each: each._version for each in sample}
+            return _watches().add(self)
         rounds, is_due = self._core.rounds_opened, self._core.is_armed()
         # To bypass the wrapper under `no_sync` is how a user says that a step is local.
         if source == "no_sync" and self._rounds_at_no_sync_forward != rounds:
@@ -120,9 +136,12 @@ class UnaveragedWatch:
 
     def check_step(self, optimizer: torch.optim.Optimizer) -> None:
         self._rounds_at_no_sync_forward = None
-        if not (remembered := self._still_local("grad", "bypass", "no_sync")):
+        remembered = self._still_local("grad", "bypass", "no_sync")
+        if not remembered and not self._versions_at_zero:
             return
         stepped = {each for group in optimizer.param_groups for each in group["params"]}
+        if not stepped.isdisjoint(self._versions_at_zero):  # A fused step changes no version.
+            self._versions_at_zero = {}
         applied = [each for each in remembered if each.parameter in stepped and each.is_in_grad()]
         written = [each for each in applied if each.source == "grad"]
         # A `.grad` that was there before may be a round's mean, which the user has only clipped.

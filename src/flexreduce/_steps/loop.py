@@ -4,9 +4,10 @@ import json
 import math
 import sys
 import warnings
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -15,11 +16,13 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from flexreduce._steps.early_exit import is_left_normally
 from flexreduce._steps.parts import Part, parts_of
-from flexreduce._torch import engine, grad_scalers
+from flexreduce._torch import grad_scalers
 from flexreduce.errors import PeerBackwardError, RankLostError, SyncError
 
 Batch = TypeVar("Batch")
 _HAS_MORE_GRADIENTS = "+"
+# For a model whose previous loop ran no backward in its first micro-batch, as under a prefetcher.
+_REDUCTIONS_AT_END: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()
 
 
 def accumulate(
@@ -51,8 +54,6 @@ class Accumulation(Generic[Batch]):
     """What `accumulate` returns. `total_weight` is the sum of the weights on all ranks."""
 
     total_weight: float
-    # The process's rounds at the end of its last loop, if the first micro-batch had no backward.
-    _rounds_after_late_start: ClassVar[float] = math.inf
 
     def __init__(
         self,
@@ -88,14 +89,14 @@ class Accumulation(Generic[Batch]):
         return len(self._batches)
 
     def __iter__(self) -> Iterator[Batch]:
-        earlier, Accumulation._rounds_after_late_start = self._rounds_after_late_start, math.inf
-        if engine.count_rounds() > earlier:
+        if self._count_reductions() > _REDUCTIONS_AT_END.pop(self._models[0], math.inf):
             _warn(
-                f"on rank {self._rank}, a backward came after the last loop of accumulate(), and "
-                "was not divided by the weights. If a prefetcher reads ahead of that loop, this is "
-                "its last micro-batch, and gradients are wrong. Prefetch before accumulate()"
+                f"on rank {self._rank}, a backward came after the previous loop of accumulate() "
+                "had ended, so it was not divided by the weights. If a prefetcher reads ahead of "
+                "that loop, gradients are wrong. Write accumulate(model, prefetch(batches)), and "
+                "not prefetch(accumulate(model, batches))"
             )
-        has_started_late = False
+        has_skipped_first = False
         with ExitStack() as stack:
             for part, total in self._totals.items():
                 stack.enter_context(part.dividing_by(total))
@@ -103,7 +104,7 @@ class Accumulation(Generic[Batch]):
             try:
                 for at, batch in enumerate(self._batches, start=1):
                     if at == 2:
-                        has_started_late = not any(part.has_run_backward for part in self._parts)
+                        has_skipped_first = not any(part.has_run_backward for part in self._parts)
                     if at == len(self._batches):
                         # Only one model may overlap, since ranks may reach the others in any order.
                         self._parts[0].before_last_micro_batch()
@@ -113,13 +114,16 @@ class Accumulation(Generic[Batch]):
                     self._leave_early(has_raised=not is_left_normally(sys._getframe().f_back))
                 raise
             self._finish(failure="")
-        if has_started_late:
-            Accumulation._rounds_after_late_start = engine.count_rounds()
+        if has_skipped_first:
+            _REDUCTIONS_AT_END[self._models[0]] = self._count_reductions()
         if self.total_weight and all(each.grad is None for each in self._parameters()):
             _warn(
                 "no rank made a gradient in this loop of accumulate(). That is as it should be if "
                 "they all skipped. But a backward after the loop is not divided by the weights"
             )
+
+    def _count_reductions(self) -> int:
+        return sum(part.reductions for part in self._parts)
 
     def _parameters(self) -> Iterator[nn.Parameter]:
         return (parameter for model in self._models for parameter in model.parameters())

@@ -20,6 +20,10 @@ class Part(Protocol):
     def ranks_for_each_batch(self) -> int:
         """More than 1 if its exchanges include tensor-parallel ranks."""
 
+    @property
+    def reductions(self) -> int:
+        """A count that grows whenever it averages gradients, inside a loop or outside."""
+
     def open(self, line: str) -> Sequence[str]:
         """Meets the other ranks before the step, and then does what `exchange` does."""
 
@@ -47,7 +51,7 @@ class Part(Protocol):
 class _PlainPart:
     """A model with no wrapper, so that one script also runs in a single process."""
 
-    ranks_for_each_batch = 1
+    ranks_for_each_batch, reductions = 1, 0
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model

@@ -16,6 +16,10 @@ class ReplicatedPart:
         self._wrapper = wrapper
         self._reducer, self._core = wrapper.reducer, wrapper.reducer.core
 
+    @property
+    def reductions(self) -> int:
+        return int(self._core.rounds_opened)
+
     def open(self, line: str) -> Sequence[str]:
         reducer = self._reducer
         if reducer.join_loop or reducer.is_accumulating:

@@ -29,11 +29,6 @@ def is_installed() -> bool:
     return install.cache_info().currsize > 0
 
 
-def count_rounds() -> int:
-    """Those of all wrappers, and the backwards that have reduced a sharded model's gradients."""
-    return int(load().StepTimer.steps_ended()) if is_installed() else 0
-
-
 @functools.cache
 def install() -> None:
     extension = load()

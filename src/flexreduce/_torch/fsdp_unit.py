@@ -156,14 +156,13 @@ class Unit(FSDPParamGroup):
         if isinstance(self._reduce_scatter_comm, SymmMemReduceScatter):
             self._reduce_scatter_comm = DefaultReduceScatter()
 
-    def parameter_forms(self) -> Iterator[Iterator[Any]]:
-        """FSDP2 has an object for each parameter in each state of sharding."""
-        names = ("sharded_param", "_unsharded_param", "_sharded_post_forward_param")
-        return (map(vars(param).get, names) for param in self.fsdp_params)
-
     def parameters_among(self, tensors: set[torch.Tensor]) -> int:
-        forms = enumerate(self.parameter_forms())
-        return sum((not tensors.isdisjoint(each)) << at for at, each in forms)
+        """FSDP2 has a parameter object for each state of sharding, and any of them counts."""
+        names = ("sharded_param", "_unsharded_param", "_sharded_post_forward_param")
+        return sum(
+            (not tensors.isdisjoint(map(vars(param).get, names))) << at
+            for at, param in enumerate(self.fsdp_params)
+        )
 
     def _parameters_in(self, bits: int) -> list[FSDPParam]:
         return [param for at, param in enumerate(self.fsdp_params) if bits >> at & 1]
@@ -302,19 +301,16 @@ class Unit(FSDPParamGroup):
         return math.prod(getattr(self.mesh_info, name, 1) for name in names)
 
     @property
-    def is_tensor_parallel(self) -> bool:
-        """Experts may be DTensors too, but they have a divide factor."""
-        return self.gradient_divide_factor is None and any(p.is_dtensor for p in self.fsdp_params)
+    def has_waiting_gradients(self) -> bool:
+        return bool(self._awaiting_all_reduce or self.held_gradients())
+
+    def with_sync_on(self) -> "_Replaced":
+        return _Replaced(self, reduce_grads=True, all_reduce_grads=True)
 
     def dividing_by(self, divisor: float, ranks: int) -> "_Replaced":
-        """In the block every backward reduces, and divides by this and not by `ranks`."""
-        # Gradients that wait from before, under `set_requires_gradient_sync(False)`, keep theirs.
-        usual = self.gradient_divide_factor or self.data_parallel_size
-        self._divide_gradients(self._parameters_in(self.held_gradients()), usual / divisor)
+        """In the block a reduce divides by this, and not by `ranks`."""
         return _Replaced(
             self,
-            reduce_grads=True,
-            all_reduce_grads=True,
             gradient_divide_factor=divisor,
             force_sum_reduction_for_comms=True,  # Gloo has no other way, and NVLink no faster one.
             direct_gradient_scale=ranks / divisor,
@@ -394,9 +390,7 @@ class Unit(FSDPParamGroup):
                     _Replaced(self.comm_ctx, reduce_scatter_max_input_buffers=buffers)
                 )
             if self._would_divide_twice:
-                # By what is left of the factor after FSDP2's own mean.
-                rest = cast(float, self.gradient_divide_factor) / self.data_parallel_size
-                self._divide_gradients(included, rest)
+                self._divide_gradients(included)
                 stack.enter_context(_Replaced(self, gradient_divide_factor=None))
             # The unit may be in the middle of its own backward on this rank.
             stack.enter_context(
@@ -419,13 +413,16 @@ class Unit(FSDPParamGroup):
             return False
         return not isinstance(self.mesh_info, FSDPMeshInfo) or self.mesh_info.shard_mesh_size == 1
 
-    @staticmethod
-    def _divide_gradients(params: list[FSDPParam], divisor: float) -> None:
+    def _divide_gradients(self, params: list[FSDPParam]) -> None:
+        """By what is left of the factor after FSDP2's own mean."""
+        rest = cast(float, self.gradient_divide_factor) / getattr(
+            self.mesh_info, "replicate_mesh_size", 1
+        )
         for param in params:
             if (accumulated := _accumulated_grad(param)) is not None:
-                param.unsharded_accumulated_grad = accumulated / divisor
+                param.unsharded_accumulated_grad = accumulated / rest
             if (grad := param._unsharded_param.grad) is not None:
-                param._unsharded_param.grad = grad / divisor
+                param._unsharded_param.grad = grad / rest
 
     @staticmethod
     @contextlib.contextmanager

@@ -11,9 +11,7 @@ from torch.optim import Optimizer
 def initial_state(optimizer: Optimizer, group: dict[str, Any], param: torch.Tensor) -> Any:
     """It is empty for an optimizer from elsewhere. Not all of it is zero: NAdam's and Rprop's."""
     init_group = getattr(type(optimizer), "_init_group", None)
-    # A subclass with a step of its own may make other state.
-    methods = init_group, type(optimizer).step
-    if init_group is None or not all(m.__module__.startswith("torch.optim.") for m in methods):
+    if init_group is None or not init_group.__module__.startswith("torch.optim."):
         return {}
     stand_in, twin = param.detach(), object.__new__(type(optimizer))
     stand_in.grad = torch.zeros_like(stand_in)

@@ -34,7 +34,7 @@ class HiddenFromCheckpoints:
 
 
 def ignore_profiler_ranges() -> None:
-    """FSDP2 opens others in a recomputation than in the forward, and may open more of them."""
+    """FSDP2 may open more ranges in a recomputation than it did in the forward."""
     ranges = torch.ops.profiler
     SAC_IGNORED_OPS.add(ranges._record_function_enter_new.default)
     SAC_IGNORED_OPS.add(ranges._record_function_exit._RecordFunction)

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from flexreduce._build import load
 from flexreduce._cluster import launched_size
 from flexreduce._torch import engine
 
@@ -21,6 +22,10 @@ _ADVICE = (
 )
 
 
+def _count_rounds() -> int:
+    return int(load().StepTimer.steps_ended()) if engine.is_installed() else 0
+
+
 class UseWatch:
     """Frameworks wrap nothing to evaluate, or to train a model that they have wrapped before.
 
@@ -30,7 +35,7 @@ class UseWatch:
 
     def __init__(self) -> None:
         self._is_excused = engine.is_installed()
-        self._rounds_before = engine.count_rounds()
+        self._rounds_before = _count_rounds()
         self._step_hook = register_optimizer_step_pre_hook(self._note_optimizer_step)
         self._forward_hook = register_module_forward_pre_hook(self._note_first_forward)
         if self._is_excused:
@@ -43,7 +48,7 @@ class UseWatch:
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _note_optimizer_step(self, *unused: Any) -> None:
-        self._is_excused = engine.count_rounds() > self._rounds_before
+        self._is_excused = _count_rounds() > self._rounds_before
 
     def note_use(self, *unused: Any) -> None:
         self._is_excused = True

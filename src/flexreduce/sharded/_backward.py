@@ -126,13 +126,13 @@ class ShardedBackward:
                 elif not parameters:  # The loss may be a constant of some other kind.
                     self._stands_in_for.append(models)
 
-    def stand_in_for_awaited_backwards(self, inputs: Sequence[Tensor]) -> None:
+    def stand_in_for_awaited_backwards(self) -> None:
         """The loss is a fresh zero, so gradients that wait for this backward are reduced in it."""
         for models in self.concerned_models():
             if models.negotiator.phase is Phase.FORWARD:
                 continue
             for model in models.by_key.values():
-                if model.awaits_backward and (not inputs or model.has_any_of(set(inputs))):
+                if model.awaits_backward:
                     self.reach(ShardedModule.of(model.root))
 
     def reach(self, module: ShardedModule) -> None:

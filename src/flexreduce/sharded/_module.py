@@ -147,8 +147,9 @@ class ShardedModule:
     def units_below(self) -> list[Unit]:
         return [unit for state in self.state.states_below() for unit in self.of(state).units]
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def connect_all_below(self) -> list["ShardedModule"]:
-        """One that was sharded after this model's first forward is the root of another model."""
+        """A module that was sharded after the first forward is the root of another model."""
         self.connect()
         below = [self.of(s) for s in self.state.states_below() if isinstance(s, ModuleState)]
         for module in below:
@@ -195,6 +196,7 @@ class ShardedModule:
         backward.advance(Phase.BACKWARD)
         return backward
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     @torch.no_grad()
     def clip_grad_norm_(
         self,
@@ -203,12 +205,9 @@ class ShardedModule:
         error_if_nonfinite: bool = False,
         foreach: bool | None = None,
     ) -> torch.Tensor:
-        """As `FlexDDP.clip_grad_norm_`, for the parameters in this module, on any meshes."""
+        """As `FlexDDP.clip_grad_norm_`, for the shards in this module and below, on any meshes."""
         units = [unit for module in self.connect_all_below() for unit in module.units]
-        sharded = {form for unit in units for forms in unit.parameter_forms() for form in forms}
-        listed = (each for module in self.state.modules for each in module.parameters())
-        ranks = ranks_of(self._mesh)
-        first: dict[torch.Tensor, int] = {p: min(ranks) for p in listed if p not in sharded}
+        ranks, first = ranks_of(self._mesh), dict[torch.Tensor, int]()
         for unit in units:
             first |= dict.fromkeys(unit.shards, min(ranks & ranks_of(unit.mesh_info.mesh)))
         where = self._mesh.get_all_groups(), ranks, self.state.device

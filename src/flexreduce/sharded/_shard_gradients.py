@@ -30,20 +30,24 @@ def _consumers(roots: Sequence[Any]) -> dict[Any, list[Node]]:
 
 
 def _redistributions_of(shards: Set[Tensor], roots: Sequence[Any]) -> set[Node]:
-    """A DTensor that is made anew from a whole weight is an activation, and is not followed."""
+    """The nodes that redistribute a value which comes from these shards, and from no activation."""
     consumers = _consumers(roots)
-    pending = [(node, False) for node in consumers if getattr(node, "variable", None) in shards]
-    seen, found = set(pending), set()
-    while pending:
-        node, is_whole = pending.pop()
-        if node.name() == "RedistributeBackward":
-            found.add(node)
-            is_whole = True
-        if not is_whole or node.name() != "_FromTorchTensorBackward":
-            unseen = {(each, is_whole) for each in consumers[node]} - seen
-            seen |= unseen
+
+    def named(name: str) -> set[Node]:
+        return {node for node in consumers if node and node.name() == name}
+
+    def computed_from(starts: Set[Node], up_to: Set[Node] = frozenset()) -> set[Node]:
+        pending, found = list(starts), set(starts)
+        while pending:
+            unseen = set(consumers[pending.pop()]) - found - up_to
+            found |= unseen
             pending += unseen
-    return found
+        return found
+
+    leaves = {node for node in consumers if getattr(node, "variable", None) in shards}
+    redistributions = named("RedistributeBackward")
+    activations = named("_FromTorchTensorBackward") - computed_from(leaves, up_to=redistributions)
+    return redistributions & computed_from(leaves) - computed_from(activations)
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]

@@ -137,6 +137,8 @@ class IdleRanks:
                 isinstance(each, nn.SyncBatchNorm) for each in self.lightning_module.modules()
             )
             closure_loss = 0 * closure_loss if syncs else self._zero()
+            if not syncs:
+                kwargs.pop("inputs", None)  # With those, a zero would not count for the model.
         return super().backward(closure_loss, *args, **kwargs)  # type: ignore[misc]
 
     def optimizer_step(
