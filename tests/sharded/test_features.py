@@ -90,9 +90,10 @@ def test_accumulate_and_clipping_cover_a_unit_that_was_sharded_later(rank, world
     model, mesh = copy.deepcopy(bare), oracle.device_mesh()
     later = model.layers.pop(-1)
     fully_shard(model, mesh=mesh)
-    oracle.backward(model(x, [0]))
-    model.zero_grad()
+    output = model(x, [0])
     model.layers.append(fully_shard(later, mesh=mesh))
+    oracle.backward(output)
+    model.zero_grad()
     for each in flexreduce.accumulate(model, [x] * 3):
         model(each).square().mean().backward()
     bare(x).square().mean().backward()

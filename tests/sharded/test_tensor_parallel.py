@@ -4,12 +4,14 @@ import copy
 
 import pytest
 import torch
+import torch.distributed as dist
+from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from flexreduce import SyncError, accumulate, fully_shard
 from sharded import oracle
-from sharded.models import Stack
+from sharded.models import Layer, Stack
 from sharded.scenarios import layerdrop
 from support.cases import batch
 from support.oracle import assert_gradients, gradients_of
@@ -40,6 +42,46 @@ def test_data_parallel_ranks_may_differ():
             bare.zero_grad()
 
     run_ranks(body, 4, timeout=20)
+
+
+class Scaled(nn.Module):
+    """A hook sums the scale's gradient over tensor-parallel ranks, as in Transformers' Qwen3."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second, self.scale = Layer(), Layer(), nn.Parameter(torch.ones(2))
+        self.group = self.hook = None
+
+    def forward(self, x, repeats):
+        if self.group and not self.hook:
+            self.hook = self.scale.register_post_accumulate_grad_hook(
+                lambda scale: dist.all_reduce(scale.grad, group=self.group)
+            )
+        x = x + self.first.down((self.first.up(x).unflatten(1, (-1, 2)) * self.scale).flatten(1))
+        for _ in range(repeats):
+            x = self.second(x)
+        return x
+
+
+@oracle.in_ranks(4)
+def test_a_gradient_is_not_reduced_while_its_hook_waits_to_sum_it(rank, world):
+    torch.set_default_dtype(torch.float64)
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "tensor"))
+    model = copy.deepcopy(bare := Scaled())
+    model.group = mesh.get_group("tensor")
+    parallelize_module(
+        model, mesh["tensor"], {"*.up": ColwiseParallel(), "*.down": RowwiseParallel()}
+    )
+    fully_shard(model, mesh=mesh["data"])
+
+    def step(model, rank, number):
+        repeats = 0 if number < 4 else 2 if number < 6 else 2 * rank
+        return oracle.backward(model(batch().requires_grad_(), repeats))
+
+    for number in range(8):
+        oracle.check_step(model, bare, step, number, data_ranks=(rank // 2, 2))
+        model.zero_grad()
+        bare.zero_grad()
 
 
 @oracle.in_ranks(4)

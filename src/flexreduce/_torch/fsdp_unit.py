@@ -333,16 +333,27 @@ class Unit(FSDPParamGroup):
             )
         return held
 
+    @contextlib.contextmanager
+    def gradients_withheld(self) -> Iterator[None]:
+        """In the block, this rank contributes zeros."""
+        kept = [(p, p._unsharded_param.grad, _accumulated_grad(p)) for p in self.fsdp_params]
+        for param in self.fsdp_params:
+            _drop_unreduced_grad(param)
+        try:
+            yield
+        finally:
+            for param, grad, accumulated in kept:
+                param._unsharded_param.grad = grad
+                if accumulated is not None:
+                    param.unsharded_accumulated_grad = accumulated
+
     def finish_tensor_parallel_sums(self) -> None:
         """FSDP2 would do this inside the reduce, where no check would see that a rank had not."""
         if not self.has_been_gathered or self.mesh_info.is_spmd_mesh:
             return
         for whole in (param._unsharded_param for param in self.fsdp_params if param.is_dtensor):
             if isinstance(whole, DTensor) and isinstance(whole.grad, DTensor):
-                # This rank may serve a reduce of this unit while it waits to issue the sum, and
-                # that must not take the gradient too.
-                unsummed, whole.grad = whole.grad, None
-                whole.grad = placed_like(whole, unsummed)
+                whole.grad = placed_like(whole, whole.grad)
 
     def wait_for_reduce(self) -> None:
         """Makes the current stream follow the one that writes the shards' gradients."""

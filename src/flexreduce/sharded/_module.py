@@ -6,7 +6,7 @@ import sys
 import threading
 import weakref
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol, cast
 
 import torch
@@ -120,7 +120,7 @@ class ShardedModule:
     """The module, or the list of modules, of one call of `fully_shard`."""
 
     # These are set at the model's first forward, on any rank.
-    units: list[Unit]
+    units: Sequence[Unit] = ()
     model: Model
     models: MeshModels
 

@@ -155,9 +155,13 @@ class Negotiator:
         can_connect = members == self.channel.ranks or len(members) == group.size()
         mine = mine._replace(phase=self.phase, can_be_recorded=can_connect)
         self._groups_of_pass.setdefault(members, group)
-        while not self.runner.replay_up_to(Collective(members), mine.subject):
-            if self._ask(mine, members=members).may_go:
-                return self.runner.recordings.record(Collective(members))
+        self.runner.is_at_collective = True
+        try:
+            while not self.runner.replay_up_to(Collective(members), mine.subject):
+                if self._ask(mine, members=members).may_go:
+                    return self.runner.recordings.record(Collective(members))
+        finally:
+            self.runner.is_at_collective = False
 
     def meet(self, mine: Request, members: frozenset[int] = frozenset()) -> Sequence[Request]:
         """Serves until this rank may issue its collective, among `members`, or may end its pass."""

@@ -1,5 +1,6 @@
 """Runs the operations that all ranks have agreed on, one by one or as a whole recording."""
 
+import contextlib
 import threading
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
@@ -47,6 +48,7 @@ class Runner:
         self.lookahead = Lookahead()
         self.wanted: dict[Unit, GatherOptions] = {}  # The gathers that this rank has a use for.
         self.has_departed = False  # From the recording that this pass replays.
+        self.is_at_collective = False  # This rank is waiting to issue one of the user's in a pass.
         # By unit number: the gradients that have travelled in this pass, and those to which this
         # rank has added something.
         self.reduced: dict[int, int] = defaultdict(int)
@@ -82,13 +84,11 @@ class Runner:
     def run(self, operation: Operation, unit: Unit, is_for_all_ranks: bool = True) -> None:
         self.recordings.record(operation)
         if isinstance(operation, Reduce):
-            self.contributed[unit.number] |= unit.held_gradients() & operation.present
-            self.reduced[unit.number] |= operation.present
-            if operation.present:
-                self.reduces_run += 1
-                extra_buffers = self.lookahead.extra_reduce_buffers(unit)
-                unit.reduce(operation.present, operation.all_reduces, extra_buffers)
-            return
+            # The collective may be about to change a gradient, as in a hook under tensor
+            # parallelism. This rank asks for another reduce when it is done with the unit.
+            withholds = self.is_at_collective and unit.has_been_gathered
+            with unit.gradients_withheld() if withholds else contextlib.nullcontext():
+                return self._reduce(operation, unit)
         if operation.is_from_post_forward_mesh:
             # A rank that left the recording would have no shard to give.
             self.recordings.abandon_pass()
@@ -101,6 +101,14 @@ class Runner:
             # The optimizer may still be writing the shard, since this model may not have run here.
             context.all_gather_copy_in_stream.wait_stream(unit.device_handle.current_stream())
         self._given[context] = unit.give_shard() or self._given.get(context)
+
+    def _reduce(self, operation: Reduce, unit: Unit) -> None:
+        self.contributed[unit.number] |= unit.held_gradients() & operation.present
+        self.reduced[unit.number] |= operation.present
+        if operation.present:
+            self.reduces_run += 1
+            extra_buffers = self.lookahead.extra_reduce_buffers(unit)
+            unit.reduce(operation.present, operation.all_reduces, extra_buffers)
 
     def leave_pass(self) -> None:
         self.lookahead.free_gather_buffers()
