@@ -20,7 +20,7 @@ from support.ranks import run_ranks
 pytestmark = oracle.needs_support
 
 
-def twins(root_on_all_ranks=False):
+def twins():
     torch.set_default_dtype(torch.float64)
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "tensor"))
     torch.manual_seed(0)
@@ -29,8 +29,7 @@ def twins(root_on_all_ranks=False):
     for layer in model.layers:
         plan = {"up": ColwiseParallel(), "down": RowwiseParallel()}
         fully_shard(parallelize_module(layer, mesh["tensor"], plan), mesh=mesh["data"])
-    root_mesh = oracle.device_mesh() if root_on_all_ranks else mesh["data"]
-    return fully_shard(model, mesh=root_mesh), bare
+    return fully_shard(model, mesh=mesh["data"]), bare
 
 
 def test_data_parallel_ranks_may_differ():
@@ -98,8 +97,13 @@ def test_accumulate_counts_tensor_parallel_ranks_once_beside_a_unit_on_all_ranks
         (bare(bare_tower(x)).square().mean() / 4).backward()
     assert_gradients(model, gradients_of(bare))
     assert_gradients(tower, gradients_of(bare_tower))
-    with pytest.warns(RuntimeWarning, match="takes the DTensors of 'layers.0' for experts"):
-        assert accumulate(twins(root_on_all_ranks=True)[0], [0]).total_weight == 4
+
+    # Nothing shows whether a unit whose every parameter is split holds experts.
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "tensor"))
+    split = parallelize_module(nn.Linear(4, 4), mesh["tensor"], ColwiseParallel())
+    fully_shard(split, mesh=mesh["data"])
+    with pytest.warns(RuntimeWarning, match=r"holds experts.*set_gradient_divide_factor\(4\)"):
+        assert accumulate([tower, split], [0]).total_weight == 4
 
 
 @pytest.mark.parametrize("other_order", [(0, 2), (0,)], ids=["another layer", "fewer layers"])

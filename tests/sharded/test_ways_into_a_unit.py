@@ -164,6 +164,32 @@ def test_wrong_recording_keeps_a_penalty_on_the_shards_of_a_skipped_layer(rank, 
     oracle.train(Stack, step, steps=5)
 
 
+class Doubling(nn.Module):
+    """A hook at its input doubles the gradient of its last layer."""
+
+    def __init__(self):
+        super().__init__()
+        self.inner, self.last = nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH)
+
+    def double(self, _):
+        self.last.weight.grad *= 2
+
+    def forward(self, x, runs_inner):
+        (x := x.clone()).register_hook(self.double)
+        return self.last(self.inner(x) if runs_inner else x)
+
+
+@in_ranks()
+def test_wrong_recording_leaves_a_gradient_alone_until_its_units_backward_ends(rank, world):
+    def step(model, rank, number):
+        return oracle.backward(model(batch(), [0], lambda layer, x: layer(x, number == 4)))
+
+    def units(model):
+        return [model.layers[0].inner, model.layers[0]]
+
+    oracle.train(lambda: Stack(Doubling), step, units, reshards=[True], steps=6)
+
+
 @in_ranks()
 def test_root_of_a_backward_is_a_gradient_edge(rank, world):
     def step(model, rank, number):

@@ -159,7 +159,7 @@ def test_a_prefetcher_that_reads_ahead_of_the_loop_gets_a_warning(build):
         yield from held
 
     def body(rank, world):
-        (model, *_), (other, *_) = build(), replicated()
+        (model, *_), (other, *_) = build(), build()
         for wrap, warnings in [(lambda step: islice(step, 1, None), 0), (ahead, 2)]:
             with our_warnings() as warned:
                 for _ in range(3):
@@ -253,7 +253,7 @@ def test_experts_that_are_a_model_of_their_own_are_refused(rank, world):
     mesh = init_device_mesh("cpu", (2, 1), mesh_dim_names=("tokens", "replicas"))["replicas"]
     experts = fully_shard(nn.Linear(2, 2), mesh=mesh)
     experts.set_gradient_divide_factor(world)
-    with pytest.raises(ValueError, match="experts, a FSDPLinear, that are a model of their own"):
+    with pytest.raises(ValueError, match="a FSDPLinear holds experts but has no sharded parent"):
         accumulate([model, experts], [])
 
 

@@ -8,7 +8,8 @@ mistake in itself, so they are only remembered, until a round or a reduction by 
 3. Results of `autograd.grad` may never be applied, so where that is not certain, only a second
    update with no round since the first counts. Sharpness-aware training makes one in every step.
 
-A constant zero with no forward is a guess at whose loss it is. It warns if no update follows.
+A backward from a constant zero, with no forward, is assumed to be this model's. It warns if no
+update follows.
 """
 
 import functools
@@ -42,7 +43,7 @@ _WARNINGS = {
     "zero": "{rank} called backward() on a constant zero, with no forward. FlexDDP counted that as "
     "this model's backward, but no update of {name!r} has followed. If the loss was another "
     "module's, this rank is one all-reduce ahead, and gradients are wrong: skip backward() when "
-    "that loss is empty. If you accumulate without no_sync(), ignore this warning.",
+    "that loss is empty. If it was this model's loss, ignore this warning, which comes only once.",
     "second derivatives": "{rank} called autograd.grad after a backward with create_graph=True. "
     "The .grad of {name!r} is the mean, but its derivatives are this rank's own. Average them with "
     "all_reduce before an optimizer uses them, or the replicas will drift.",

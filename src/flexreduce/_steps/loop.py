@@ -21,7 +21,8 @@ from flexreduce.errors import PeerBackwardError, RankLostError, SyncError
 
 Batch = TypeVar("Batch")
 _HAS_MORE_GRADIENTS = "+"
-# For a model whose previous loop ran no backward in its first micro-batch, as under a prefetcher.
+# The count of reductions when a model's previous loop ended. It is kept only if that loop ran no
+# backward in its first micro-batch, as under a prefetcher.
 _REDUCTIONS_AT_END: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()
 
 
@@ -168,7 +169,7 @@ class Accumulation(Generic[Batch]):
         for part in self._parts:
             attempt(part.finish, failure)
         for part, total in self._totals.items():
-            # A rank that caught such an error in its last backward must end the step like the rest.
+            # A rank that caught its last backward's error must end the step like the others.
             attempt(self._agree_on_ending, part, total, failure or next(map(str, errors), ""))
         if errors:
             raise errors[0]

@@ -14,36 +14,32 @@ from flexreduce.sharded._mesh_models import MeshModels
 from flexreduce.sharded._model import Model
 from flexreduce.sharded._module import ShardedModule
 
-_HAS_WAITING_GRADIENTS = "waiting"
+_HAS_UNREDUCED_GRADIENTS = "unreduced"
 
 
-def _looks_like_experts(unit: Unit) -> bool:
+def _has_factor_of_experts(unit: Unit) -> bool:
+    """Experts see the tokens of more ranks than hold them, and are divided by that number."""
     return (unit.gradient_divide_factor or 0) > unit.data_parallel_size
 
 
-def _count_data_parallel_ranks(models: Sequence[Model]) -> int:
-    """The root of a tensor-parallel model is on a smaller mesh than all ranks. Experts are too."""
-    sizes = []
-    for model in models:
-        units = [unit for unit in model.units if unit.is_root] or model.units
-        if units and not all(map(_looks_like_experts, units)):
-            sizes.append(max(unit.data_parallel_size for unit in units))
-    widest = max((unit.data_parallel_size for each in models for unit in each.units), default=1)
-    return min(sizes, default=widest)
+def _count_data_parallel_ranks(units: Sequence[Unit]) -> int:
+    """Tensor-parallel DTensors and those of experts both have a smaller mesh than all ranks.
 
-
-def _warn_of_doubtful_experts(units: Sequence[Unit], data_parallel_size: int) -> None:
-    smaller = (unit for unit in units if unit.data_parallel_size < data_parallel_size)
-    for unit in (each for each in smaller if each.gradient_divide_factor is None):
-        if any(param.is_dtensor for param in unit.fsdp_params):
-            return warnings.warn(
-                f"flexreduce: accumulate() takes the DTensors of {unit.name} for experts, since "
-                "the root is sharded over more ranks. If they are tensor-parallel, their gradients "
-                "are too small: shard the root over the data-parallel mesh. Otherwise call "
-                "set_gradient_divide_factor on them, which ends this warning.",
-                RuntimeWarning,
-                stacklevel=2,
-            )
+    Only the first kind shares its units with whole parameters, such as a norm's weight.
+    """
+    candidates = [unit for unit in units if unit.has_dtensors and not _has_factor_of_experts(unit)]
+    tensor_parallel = [unit for unit in candidates if unit.has_whole_parameter]
+    size = max((unit.data_parallel_size for unit in tensor_parallel or units), default=1)
+    if doubtful := [unit for unit in candidates if unit.data_parallel_size < size]:
+        warnings.warn(
+            f"flexreduce: accumulate() assumes that {doubtful[0].name} holds experts, since other "
+            "parameters are sharded over more ranks. If it is tensor-parallel, its gradients are "
+            "too small: shard all modules over the data-parallel mesh. Otherwise call "
+            f"set_gradient_divide_factor({size}) on it, which ends this warning.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+    return size
 
 
 class ShardedPart:
@@ -52,9 +48,8 @@ class ShardedPart:
         self._modules, self._models = modules, modules[0].models
         self._units = [unit for each in modules for unit in each.model.units]
         self._ranks = len(self._models.channel.ranks)
-        self._data_parallel_size = _count_data_parallel_ranks([each.model for each in modules])
+        self._data_parallel_size = _count_data_parallel_ranks(self._units)
         self.ranks_for_each_batch = self._ranks // self._data_parallel_size
-        _warn_of_doubtful_experts(self._units, self._data_parallel_size)
         self.has_undivided_gradients = False
         # A unit that a forward leaves gathered has room to stay so until the next micro-batch.
         self._staying_gathered = ExitStack()
@@ -65,12 +60,13 @@ class ShardedPart:
                 f"accumulate() was called inside its own loop on rank {dist.get_rank()}. Use one "
                 "loop for each step"
             )
-        is_waiting = any(unit.has_waiting_gradients for unit in self._units)
-        heard = self.exchange(f"{line}\n{_HAS_WAITING_GRADIENTS}" if is_waiting else line)
-        if _HAS_WAITING_GRADIENTS in heard:  # Those are not to be divided by this loop's weight.
+        # Gradients that are left from a backward with sync off are reduced first, as usual.
+        has_any = any(unit.has_unreduced_gradients for unit in self._units)
+        heard = self.exchange(f"{line}\n{_HAS_UNREDUCED_GRADIENTS}" if has_any else line)
+        if _HAS_UNREDUCED_GRADIENTS in heard:
             with self._with_sync_on():
                 self._begin_stand_in().close(has_failed=False)
-        return [each for each in heard if each != _HAS_WAITING_GRADIENTS]
+        return [each for each in heard if each != _HAS_UNREDUCED_GRADIENTS]
 
     def _with_sync_on(self) -> ExitStack:
         stack = ExitStack()
@@ -83,7 +79,7 @@ class ShardedPart:
 
     @property
     def reductions(self) -> int:
-        return self._models.negotiator.runner.reduces_run
+        return sum(unit.reduces_run for unit in self._units)
 
     def exchange(self, line: str) -> Sequence[str]:
         return self._models.exchange_between_passes(line, ACCUMULATE_CALL)
@@ -143,11 +139,12 @@ def sharded_parts(modules: Sequence[ShardedModule]) -> list[ShardedPart]:
         by_ranks.setdefault(module.models, {}).setdefault(module.model, module)
     for models, own in by_ranks.items():
         is_on_some_ranks = any(models.channel.ranks < each.channel.ranks for each in by_ranks)
-        if is_on_some_ranks and any(_looks_like_experts(u) for model in own for u in model.units):
+        units = (unit for model in own for unit in model.units)
+        if is_on_some_ranks and any(map(_has_factor_of_experts, units)):
             name = type(next(iter(own)).root.modules[0]).__name__
             raise ValueError(
-                f"accumulate() on rank {dist.get_rank()} got experts, a {name}, that are a model "
-                "of their own, so it would divide them by only their own ranks' weights. Shard a "
-                "module above them on all ranks, after them and before the first forward"
+                f"on rank {dist.get_rank()}, a {name} holds experts but has no sharded parent, so "
+                "accumulate() would divide them by only some ranks' weights. Shard a parent over "
+                "all ranks, after the experts and before the first forward"
             )
     return [ShardedPart([*each.values()]) for each in by_ranks.values()]

@@ -85,6 +85,7 @@ class Unit(FSDPParamGroup):
     _state: FSDPState
     _awaiting_all_reduce = 0  # What `set_requires_all_reduce(False)` has left reduced in part.
     direct_gradient_scale = 1.0  # For gradients that reach a shard, and so miss the reduce.
+    reduces_run = 0
     # These two end with the gathered copy.
     was_gathered_by_all_ranks = False
     _shard_watch: WriteWatch | None = None
@@ -121,6 +122,10 @@ class Unit(FSDPParamGroup):
         return self._training_state is TrainingState.FORWARD
 
     @property
+    def is_in_backward(self) -> bool:
+        return self._training_state is TrainingState.PRE_BACKWARD
+
+    @property
     def shards(self) -> list[DTensor]:
         """The parameters as the optimizer has them."""
         return [cast(DTensor, param.sharded_param) for param in self.fsdp_params]
@@ -141,11 +146,12 @@ class Unit(FSDPParamGroup):
     @property
     def can_reduce_zeros_unnoticed(self) -> bool:
         """Whether a gradient that no rank had could be set back to None afterwards."""
-        return (
-            self.all_reduce_grads
-            and not self._awaiting_all_reduce
-            and not any(p.sharded_param._post_accumulate_grad_hooks for p in self.fsdp_params)
-        )
+        return self.all_reduce_grads and not self._awaiting_all_reduce and not self.has_shard_hooks
+
+    @property
+    def has_shard_hooks(self) -> bool:
+        """FSDP2 runs them after each reduce."""
+        return any(p.sharded_param._post_accumulate_grad_hooks for p in self.fsdp_params)
 
     @property
     def uses_symmetric_memory(self) -> bool:
@@ -301,7 +307,18 @@ class Unit(FSDPParamGroup):
         return math.prod(getattr(self.mesh_info, name, 1) for name in names)
 
     @property
-    def has_waiting_gradients(self) -> bool:
+    def has_dtensors(self) -> bool:
+        """Whether it had any before it was sharded, as under tensor or expert parallelism."""
+        return any(param.is_dtensor for param in self.fsdp_params)
+
+    @property
+    def has_whole_parameter(self) -> bool:
+        """Whether only FSDP2 splits one of its parameters."""
+        outer = (shard.placements[self.mesh_info.mesh.ndim :] for shard in self.shards)
+        return any(all(each.is_replicate() for each in placements) for placements in outer)
+
+    @property
+    def has_unreduced_gradients(self) -> bool:
         return bool(self._awaiting_all_reduce or self.held_gradients())
 
     def with_sync_on(self) -> "_Replaced":
@@ -335,7 +352,7 @@ class Unit(FSDPParamGroup):
 
     @contextlib.contextmanager
     def gradients_withheld(self) -> Iterator[None]:
-        """In the block, this rank contributes zeros."""
+        """Hides this rank's gradients in the block, and restores them afterwards."""
         kept = [(p, p._unsharded_param.grad, _accumulated_grad(p)) for p in self.fsdp_params]
         for param in self.fsdp_params:
             _drop_unreduced_grad(param)
@@ -377,6 +394,7 @@ class Unit(FSDPParamGroup):
 
     def reduce(self, present: int, all_reduces: bool, extra_buffers: int) -> None:
         """Reduces exactly these parameters, with zeros for those that have no gradient here."""
+        self.reduces_run += 1
         if vars(self).get("_orig_dtype", True) is None:
             self._init_mp_dtypes()  # FSDP2 has left them unset, since the unit began frozen.
         if self._awaiting_all_reduce and present & ~self._awaiting_all_reduce:

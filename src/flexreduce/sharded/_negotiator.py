@@ -121,12 +121,14 @@ class Negotiator:
         unit.finish_tensor_parallel_sums()
         mine = Reduce(unit.number, present, unit.all_reduce_grads)
         ran: Sequence[Step] = ()
+        self.runner.awaited = unit
         while not any(isinstance(each, Reduce) and each.unit == unit.number for each in ran):
             if self.runner.is_replaying:
                 ran = [self.runner.replay_next(mine)]
             else:
                 reduces = [(self._positions[unit.number], mine)]
                 ran = self._ask(Request(self.phase, Need.REDUCE, reduces=reduces)).operations
+        self.runner.awaited = None
 
     def reduce_leftovers(self) -> None:
         """Reduces the gradients that no hook of FSDP2 has, such as those of a first layer."""
@@ -155,13 +157,12 @@ class Negotiator:
         can_connect = members == self.channel.ranks or len(members) == group.size()
         mine = mine._replace(phase=self.phase, can_be_recorded=can_connect)
         self._groups_of_pass.setdefault(members, group)
-        self.runner.is_at_collective = True
-        try:
-            while not self.runner.replay_up_to(Collective(members), mine.subject):
-                if self._ask(mine, members=members).may_go:
-                    return self.runner.recordings.record(Collective(members))
-        finally:
-            self.runner.is_at_collective = False
+        collective = self.runner.awaited = Collective(members)
+        while not self.runner.replay_up_to(collective, mine.subject):
+            if self._ask(mine, members=members).may_go:
+                self.runner.recordings.record(collective)
+                break
+        self.runner.awaited = None
 
     def meet(self, mine: Request, members: frozenset[int] = frozenset()) -> Sequence[Request]:
         """Serves until this rank may issue its collective, among `members`, or may end its pass."""

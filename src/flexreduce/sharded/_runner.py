@@ -48,12 +48,12 @@ class Runner:
         self.lookahead = Lookahead()
         self.wanted: dict[Unit, GatherOptions] = {}  # The gathers that this rank has a use for.
         self.has_departed = False  # From the recording that this pass replays.
-        self.is_at_collective = False  # This rank is waiting to issue one of the user's in a pass.
+        # The unit whose reduce this rank is waiting for, or the user's collective.
+        self.awaited: Unit | Collective | None = None
         # By unit number: the gradients that have travelled in this pass, and those to which this
         # rank has added something.
         self.reduced: dict[int, int] = defaultdict(int)
         self.contributed: dict[int, int] = defaultdict(int)
-        self.reduces_run = 0  # In all passes.
         self._channel = channel
         self._to_replay: deque[tuple[Step, Unit | None]] = deque()  # The rest of that recording.
         # By unit number, if only some ranks reduce the unit together: the first of those.
@@ -84,10 +84,7 @@ class Runner:
     def run(self, operation: Operation, unit: Unit, is_for_all_ranks: bool = True) -> None:
         self.recordings.record(operation)
         if isinstance(operation, Reduce):
-            # The collective may be about to change a gradient, as in a hook under tensor
-            # parallelism. This rank asks for another reduce when it is done with the unit.
-            withholds = self.is_at_collective and unit.has_been_gathered
-            with unit.gradients_withheld() if withholds else contextlib.nullcontext():
+            with unit.gradients_withheld() if self._withholds(unit) else contextlib.nullcontext():
                 return self._reduce(operation, unit)
         if operation.is_from_post_forward_mesh:
             # A rank that left the recording would have no shard to give.
@@ -102,11 +99,19 @@ class Runner:
             context.all_gather_copy_in_stream.wait_stream(unit.device_handle.current_stream())
         self._given[context] = unit.give_shard() or self._given.get(context)
 
+    def _withholds(self, unit: Unit) -> bool:
+        """The user's code may yet change a gradient, as a hook does under tensor parallelism.
+
+        This rank then asks for a second reduce, so not if that would run the shards' hooks twice.
+        """
+        may_change = unit.is_in_backward or isinstance(self.awaited, Collective)
+        is_for_peers = self.awaited is not unit and unit.has_been_gathered
+        return may_change and is_for_peers and not unit.has_shard_hooks
+
     def _reduce(self, operation: Reduce, unit: Unit) -> None:
         self.contributed[unit.number] |= unit.held_gradients() & operation.present
         self.reduced[unit.number] |= operation.present
         if operation.present:
-            self.reduces_run += 1
             extra_buffers = self.lookahead.extra_reduce_buffers(unit)
             unit.reduce(operation.present, operation.all_reduces, extra_buffers)
 
