@@ -370,7 +370,10 @@ class Unit(FSDPParamGroup):
             return
         for whole in (param._unsharded_param for param in self.fsdp_params if param.is_dtensor):
             if isinstance(whole, DTensor) and isinstance(whole.grad, DTensor):
-                whole.grad = placed_like(whole, whole.grad)
+                # This rank may serve a reduce of this unit while it waits to issue the sum, and
+                # that must not take the gradient too, even if the shards have hooks.
+                unsummed, whole.grad = whole.grad, None
+                whole.grad = placed_like(whole, unsummed)
 
     def wait_for_reduce(self) -> None:
         """Makes the current stream follow the one that writes the shards' gradients."""
